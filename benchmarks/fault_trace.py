@@ -10,6 +10,7 @@ import math
 import os
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from datetime import datetime, timedelta
 from fractions import Fraction
 from itertools import groupby
@@ -101,9 +102,9 @@ def replay(trace: list[Entry], polls: int, folder: Path) -> dict[str, float]:
 def skip_quiet_polls(fleet: Fleet, target: Target, last: datetime) -> None:
     head, version = fleet.ledger.head(target.scope)
     read = {"read_at": last}
-    clusters = {id: watch.model_copy(update=read) for id, watch in head.clusters.items()}
-    update = {"listing": head.listing.model_copy(update=read), "clusters": clusters}
-    fleet.ledger.swap_head(head.model_copy(update=update), version)
+    clusters = {id: replace(status, **read) for id, status in head.reads.clusters.items()}
+    reads = replace(head.reads, listing=replace(head.reads.listing, **read), clusters=clusters)
+    fleet.ledger.swap_head(replace(head, reads=reads), version)
 
 
 def main() -> None:

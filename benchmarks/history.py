@@ -23,18 +23,18 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from gpufleet import Fleet
-from gpufleet.clouds.registry import cloud_named
+from gpufleet.config.history import HistorySettings
 from gpufleet.history.compactor import compact
 from gpufleet.history.queries import REPORTS, History
-from gpufleet.history.settings import HistorySettings
+from gpufleet.model.head import Head
+from gpufleet.model.observation import Observation
+from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import nodes_by_id, packed
+from gpufleet.reconcile import reconcile
 from gpufleet.store.folder import FolderObjects
-from gpufleet.store.head import Head
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.scope import Scope
-from gpufleet.store.snapshot import nodes_by_id, row_of
-from gpufleet.sync.collect import Collected
 from gpufleet.sync.commit import write_commit
-from gpufleet.sync.reconcile import Run, reconcile
+from gpufleet.sync.engine import new_run
 from gpufleet_sim.config_file import source_table, write_config
 from gpufleet_sim.environment import seal_this_process
 from gpufleet_sim.server import simulate
@@ -95,12 +95,9 @@ def plan(
 
 def read_again_at(head: Head, time: datetime) -> Head:
     """The head after syncs that changed nothing."""
-    listing, *watches = (
-        w.model_copy(update={"read_at": time}) for w in (head.listing, *head.clusters.values())
-    )
-    return head.model_copy(
-        update={"listing": listing, "clusters": dict(zip(head.clusters, watches, strict=True))}
-    )
+    clusters = {id: replace(status, read_at=time) for id, status in head.reads.clusters.items()}
+    listing = replace(head.reads.listing, read_at=time)
+    return replace(head, reads=replace(head.reads, listing=listing, clusters=clusters))
 
 
 def live_through(fleet: Fleet, days: int) -> int:
@@ -117,16 +114,15 @@ def live_through(fleet: Fleet, days: int) -> int:
             read = {id: replace(rows, nodes=dict(rows.nodes)) for id, rows in snapshot.items()}
             for id, state in states[tick].items():
                 node = nodes[id].record().model_copy(update={"state": state})
-                read[node.cluster_id].nodes[id] = row_of(node)
+                read[node.cluster_id].nodes[id] = packed(node)
             head = read_again_at(at.head, start + INTERVAL * max(previous, tick - 1 - missed.get(tick, 0)))
-            run_id = f"{chance.getrandbits(64):016x}"
-            run = Run(cloud_named(scope.cloud), fleet.config, run_id, start + INTERVAL * tick, "")
-            commit = reconcile(run, head, snapshot, Collected(read=read))
+            run = new_run(fleet.config, head, start + INTERVAL * tick, "")
+            commit = reconcile(run, head, snapshot, Observation(read=read))
             if tick < syncs - SYNCS_A_DAY:
                 ends_day = following // SYNCS_A_DAY > tick // SYNCS_A_DAY or following >= syncs - SYNCS_A_DAY
                 commit = replace(commit, snapshot_is_new=ends_day and commit.snapshot_is_new)
             at, snapshot = write_commit(ledger, at, commit, has_bus=False), commit.snapshot
-        total += at.head.sequence
+        total += at.head.chain.sequence
     return total
 
 
@@ -136,8 +132,8 @@ def copy_widely(fleet: Fleet, folder: Path) -> None:
     for number in range(100):
         at = ledger.head(Scope("aws", f"{number:012d}", "us-east-1"))
         read = snapshots[number % len(snapshots)] | snapshots[(number + 1) % len(snapshots)]
-        run = Run(cloud_named("aws"), fleet.config, f"{number:016x}", fleet.now(), "")
-        write_commit(ledger, at, reconcile(run, at.head, {}, Collected(read=read)), has_bus=False)
+        run = new_run(fleet.config, at.head, fleet.now(), "")
+        write_commit(ledger, at, reconcile(run, at.head, {}, Observation(read=read)), has_bus=False)
 
 
 def compact_alone(folder: Path, now: datetime) -> str:
@@ -198,7 +194,9 @@ def main() -> None:
             rows.append((what, f"{statistics.median(seconds(ask) for _ in range(RUNS)):.2f} s"))
         sizes = {entry.key: entry.size for entry in fleet.ledger.objects.entries("")}
         naive = (
-            sum(sizes[head.snapshot or ""] for head in fleet.ledger.heads()) * arguments.days * SYNCS_A_DAY
+            sum(sizes[head.chain.snapshot or ""] for head in fleet.ledger.heads())
+            * arguments.days
+            * SYNCS_A_DAY
         )
         store = sum(sizes.values())
         rows.append(("Store", f"{store / 1e6:,.0f} MB"))

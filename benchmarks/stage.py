@@ -35,7 +35,7 @@ class Stage:
         self._ask("weather", settings)
 
     def take_counts(self) -> tuple[int, int]:
-        """Calls made, and calls throttled, since last asked."""
+        """Caller made, and calls throttled, since last asked."""
         counts: tuple[int, int] = self._ask("counts", None)
         return counts
 

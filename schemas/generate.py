@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpufleet.clouds.registry import cloud_named, cloud_names
+from gpufleet.clouds import cloud_named, cloud_names
 from gpufleet.config import Config
 from gpufleet_schemas import Cluster, Event, Group, Node
 

@@ -5,7 +5,7 @@ import pytest
 
 from gpufleet.config import load_config
 from gpufleet.errors import ConfigError
-from gpufleet.times import parse_time
+from gpufleet.support.times import parse_time
 
 CLEAN = 'store = "data"\ninterval = "90s"\n\n[[source]]\ncloud = "aws"\nregions = ["us-east-1"]\n'
 

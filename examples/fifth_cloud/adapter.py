@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 from urllib.parse import quote
 
-from gpufleet.clouds.adapter import Cloud, ClusterRead, Known, Listed, Reader, Session
-from gpufleet.clouds.calls import Call, Calls
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import BadCredentials, Denied, Throttled, Unavailable
-from gpufleet.clouds.source import Source
-from gpufleet.config_model import Words
-from gpufleet.store.scope import Scope
+from gpufleet.adapter.caller import Caller, Operation
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import Cloud, ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.last_known import Known
+from gpufleet.adapter.source import Source
+from gpufleet.model.scope import Scope
+from gpufleet.support.config_table import Words
+from gpufleet.support.failures import BadCredentials, Denied, Throttled, Unavailable
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details import OtherDetails
 from gpufleet_schemas.records import NodeState
 
-LIST_CLUSTERS = Call("ListClusters", grant="clusters.list")
-LIST_MACHINES = Call("ListMachines", grant="machines.list")
+LIST_CLUSTERS = Operation("ListClusters", grant="clusters.list")
+LIST_MACHINES = Operation("ListMachines", grant="machines.list")
 
 _ERRORS = {401: BadCredentials, 403: Denied, 429: Throttled}
 _STATES: dict[str, NodeState] = {
@@ -47,10 +48,10 @@ class AcmeSession(Session):
 
         self._source, self._token, self._http = source, token, urllib3.PoolManager(maxsize=16, retries=False)
 
-    def scopes(self, calls: Calls) -> list[Scope]:
+    def scopes(self, calls: Caller) -> list[Scope]:
         return [Scope("acme", project) for project in self._source.projects]
 
-    def reader(self, scope: Scope, calls: Calls, catalogue: Catalogue) -> Reader:
+    def reader(self, scope: Scope, calls: Caller, catalogue: Catalogue) -> Reader:
         return AcmeReader(self, scope, calls, catalogue)
 
     def page(self, path: str, token: str | None, timeout: float) -> tuple[list[Any], str | None]:
@@ -73,7 +74,7 @@ class AcmeSession(Session):
 
 
 class AcmeReader(Reader):
-    def __init__(self, session: AcmeSession, scope: Scope, calls: Calls, catalogue: Catalogue) -> None:
+    def __init__(self, session: AcmeSession, scope: Scope, calls: Caller, catalogue: Catalogue) -> None:
         self._session, self._scope, self._calls, self._catalogue = session, scope, calls, catalogue
 
     def list_clusters(self) -> list[Listed]:
@@ -84,7 +85,7 @@ class AcmeReader(Reader):
         machines = self._fetch(LIST_MACHINES, f"clusters/{quote(listed.raw['uid'], safe='')}")
         return normalize(self._scope, listed, machines, self._catalogue)
 
-    def _fetch(self, call: Call, path: str) -> list[Any]:
+    def _fetch(self, call: Operation, path: str) -> list[Any]:
         return self._calls.pages(call, lambda token: self._session.page(path, token, self._calls.timeout))
 
 
@@ -131,7 +132,7 @@ class Acme(Cloud[AcmeSource]):
     title = "Acme"
     example: ClassVar = {"projects": ["my-project"]}
     source_model = AcmeSource
-    calls = (LIST_CLUSTERS, LIST_MACHINES)
+    operations = (LIST_CLUSTERS, LIST_MACHINES)
 
     def connect(self, source: AcmeSource, secret: str | None) -> Session:
         if not secret or not secret.startswith("acme-"):

@@ -1,8 +1,11 @@
 """Errors whose message is written for the user; the CLI prints them without a traceback."""
 
+from gpufleet.support.redaction import redact
+
 
 class GpufleetError(Exception):
-    pass
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class UsageError(GpufleetError):

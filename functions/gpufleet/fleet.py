@@ -7,31 +7,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from gpufleet.clouds.registry import cloud_named
-from gpufleet.clouds.source import Source
+from gpufleet.adapter.source import Source
+from gpufleet.clouds import cloud_named
 from gpufleet.config import Config, find_config, load_config, parse_config
-from gpufleet.config_model import did_you_mean
+from gpufleet.delivery.filter import EventFilter
 from gpufleet.errors import BusError, ConfigError, StoreError, UsageError
 from gpufleet.inventory import listing
 from gpufleet.inventory.event_log import EventLog
 from gpufleet.inventory.filters import Choice, Filter, FilterArguments
 from gpufleet.inventory.status import Status, read_status
-from gpufleet.notify.filter import EventFilter
+from gpufleet.model.scope import Scope
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
-from gpufleet.store.scope import Scope
-from gpufleet.sync.result import SyncResult
-from gpufleet.threads import run_each
-from gpufleet.times import When, parse_window
+from gpufleet.support.threads import run_each
+from gpufleet.support.times import When, parse_window
+from gpufleet.support.values import did_you_mean
 from gpufleet_schemas import Event
 from gpufleet_schemas.base import in_utc
 
 if TYPE_CHECKING:
+    from gpufleet.access.check import Finding
     from gpufleet.history.compactor import Compacted
     from gpufleet.history.queries import History
-    from gpufleet.sync.check import Finding
     from gpufleet.sync.discover import Target
-    from gpufleet.sync.engine import Engine
+    from gpufleet.sync.engine import Engine, SyncResult
 
 Clock = Callable[[], datetime]
 Rows = list[dict[str, Any]]
@@ -60,7 +59,7 @@ class Fleet:
 
     @cached_property
     def engine(self) -> "Engine":
-        from gpufleet.sync.bus import Bus
+        from gpufleet.delivery.bus import Bus
         from gpufleet.sync.engine import Engine
 
         return Engine(self.config, self.ledger, Bus(self.config.bus) if self.config.bus else None, self.now)
@@ -77,13 +76,15 @@ class Fleet:
         raise ConfigError("no gpufleet.toml here, and no AWS profile with a region; run `gpufleet init`")
 
     def sync(
-        self, *, only_due: bool = False, on_result: Callable[[SyncResult, int], None] | None = None
-    ) -> list[SyncResult]:
+        self, *, only_due: bool = False, on_result: Callable[["SyncResult", int], None] | None = None
+    ) -> list["SyncResult"]:
         """Sync every scope. A failed scope gives a result with `errors`, and does not raise.
 
         `only_due` skips discovered scopes that have always been empty and were read not long ago.
         `on_result` gets each result as it comes, with the number to expect.
         """
+        from gpufleet.sync.engine import SyncResult
+
         sources = self.sources
         targets, failures = self.engine.targets(sources)
 
@@ -104,11 +105,11 @@ class Fleet:
 
     def check(self) -> list["Finding"]:
         """Try every call of every source, the store and the bus."""
-        from gpufleet.sync.check import check
+        from gpufleet.access.check import check
 
         return check(self.engine, self.sources)
 
-    def retire(self, scope: str, *, undo: bool = False) -> SyncResult:
+    def retire(self, scope: str, *, undo: bool = False) -> "SyncResult":
         """End a scope: publish the removal of its records, keep its history, and stop syncing it."""
         known = {str(each): each for each in self.ledger.scopes()}
         if scope not in known:
@@ -157,7 +158,7 @@ class Fleet:
 
     def send_test_event(self, matching: EventFilter) -> Event:
         """Publish one labelled event that the filter matches. It is not stored."""
-        from gpufleet.notify.sample import sample_event
+        from gpufleet.delivery.sample import sample_event
 
         if (bus := self.engine.bus) is None:
             raise UsageError("there is no `bus` in the config to send a test event to")

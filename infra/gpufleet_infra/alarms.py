@@ -11,7 +11,7 @@ from aws_cdk import aws_sns_subscriptions as subscriptions
 from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
-from gpufleet.deploy_settings import DeploySettings
+from gpufleet.config.deploy import DeploySettings
 
 
 class Alarms(Construct):

@@ -10,7 +10,7 @@ from aws_cdk import aws_scheduler as scheduler
 from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
-from gpufleet.clouds.registry import cloud_named
+from gpufleet.clouds import cloud_named
 from gpufleet.config import Config
 from gpufleet.handlers.deployment import QUEUE_VARIABLE
 from gpufleet.store.layout import SYNC_PREFIXES

@@ -6,8 +6,8 @@ from typing import Any
 from aws_cdk import Aws
 from aws_cdk import aws_iam as iam
 
+from gpufleet.access.policy import secret_arns
 from gpufleet.store.objects import bucket_and_prefix
-from gpufleet.sync.policy import secret_arns
 from gpufleet_infra.function import FleetFunction
 from gpufleet_infra.nag import acknowledge
 

@@ -6,7 +6,7 @@ from aws_cdk import aws_events_targets as targets
 from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
-from gpufleet.deploy_settings import DeploySettings
+from gpufleet.config.deploy import DeploySettings
 from gpufleet.handlers import hyperpod
 
 

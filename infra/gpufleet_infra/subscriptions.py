@@ -18,9 +18,9 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from gpufleet.config import Config
+from gpufleet.config.subscription import Subscription
+from gpufleet.delivery.targets import ADDRESS_VARIABLE, TARGET_VARIABLE
 from gpufleet.errors import ConfigError
-from gpufleet.notify.delivery import ADDRESS_VARIABLE, TARGET_VARIABLE
-from gpufleet.notify.subscription import Subscription
 from gpufleet_infra.alarms import Alarms
 from gpufleet_infra.function import FleetFunction
 from gpufleet_infra.grants import grant_secrets

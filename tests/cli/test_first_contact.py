@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gpufleet.clouds.registry import cloud_names
+from gpufleet.clouds import cloud_names
 from gpufleet.config import load_config
 from gpufleet_sim.server import simulate
 

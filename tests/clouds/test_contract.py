@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.clouds.registry import cloud_named, cloud_names
+from gpufleet.clouds import cloud_named, cloud_names
 from gpufleet.config import parse_config
 from gpufleet_sim.world import CANARY
 
@@ -150,7 +150,7 @@ def test_a_reply_that_never_ends_costs_only_the_deadline(synced, fault):
 
 def test_each_optional_call_may_fail_without_changing_a_record(synced, cloud):
     before = inventory(synced)
-    for call in cloud_named(cloud).calls:
+    for call in cloud_named(cloud).operations:
         if not call.required:
             synced.weather.clear()
             synced.weather.calls.clear()
@@ -162,7 +162,7 @@ def test_each_optional_call_may_fail_without_changing_a_record(synced, cloud):
 
 
 def test_every_call_made_is_declared_and_documented(synced, cloud):
-    declared = {call.name for call in cloud_named(cloud).calls}
+    declared = {call.name for call in cloud_named(cloud).operations}
     assert set(synced.weather.calls) <= declared
     page = (Path(__file__).parents[2] / "docs" / "clouds" / f"{cloud}.md").read_text()
     assert [name for name in declared if name not in page] == []

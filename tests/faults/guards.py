@@ -1,96 +1,120 @@
-"""The code that upholds the guarantees, and an edit that disables each piece."""
+"""The statements that uphold the guarantees, and an edit that disables each.
 
+The source marks each with a comment, `# Guard: NAME.`, on the line above it. The edits work on the syntax
+tree, so a guard can be moved, renamed or reformatted without a change here.
+"""
+
+import ast
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 SOURCE = Path(__file__).parents[2] / "functions" / "gpufleet"
 
 
+def only_if(condition):
+    def edit(statement):
+        statement.test = ast.parse(condition, mode="eval").body
+        return statement
+
+    return edit
+
+
+never, always = only_if("False"), only_if("True")
+
+
+def skipped(statement):
+    return ast.Pass()
+
+
+def errors_ignored(statement):
+    [attempt] = ast.parse("try: pass\nexcept Exception: pass").body
+    attempt.body = [statement]
+    return attempt
+
+
+def without_last_argument(statement):
+    call = next(node for node in ast.walk(statement) if isinstance(node, ast.Call))
+    (call.keywords or call.args).pop()
+    return statement
+
+
+def giving(expression):
+    """For a `return` or an assignment. In the expression, `IT` is the value that it had."""
+
+    def edit(statement):
+        text = expression.replace("IT", f"({ast.unparse(statement.value)})")
+        statement.value = ast.parse(text, mode="eval").body
+        return statement
+
+    return edit
+
+
 class Guard(NamedTuple):
-    file: str
-    code: str
-    without_guard: str
+    edit: Callable
     needs_history: bool = False
 
-    def disabled(self):
-        text = (SOURCE / self.file).read_text(encoding="utf-8")
-        assert text.count(self.code) == 1, f"{self.file} has {self.code!r} {text.count(self.code)} times"
-        return text.replace(self.code, self.without_guard)
+
+@cache
+def marked():
+    """The file of each guard that the source marks, and the line of its statement."""
+    return {
+        line.strip().removeprefix("# Guard: ").rstrip("."): (path, number)
+        for path in SOURCE.rglob("*.py")
+        for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 2)
+        if line.strip().startswith("# Guard: ")
+    }
+
+
+def disabled(name):
+    """The guard's file within the source, and its text without the guard."""
+    path, line = marked()[name]
+
+    class Disable(ast.NodeTransformer):
+        def visit(self, node):
+            is_guard = isinstance(node, ast.stmt) and node.lineno == line
+            return GUARDS[name].edit(node) if is_guard else self.generic_visit(node)
+
+    text = path.read_text(encoding="utf-8")
+    edited = ast.unparse(ast.fix_missing_locations(Disable().visit(ast.parse(text))))
+    assert edited != ast.unparse(ast.parse(text)), f"no statement follows the mark of {name!r}"
+    return path.relative_to(SOURCE), edited
 
 
 GUARDS = {
-    "a failed listing proves nothing": Guard(
-        "sync/collect.py", "return Collected(error=as_cloud_error(error))", "return Collected()"
+    "a failed listing proves nothing": Guard(without_last_argument),
+    "an unread cluster keeps its records": Guard(never),
+    "a lost page fails its listing": Guard(giving("self.optional(operation, lambda: IT) or ([], None)")),
+    "a failed optional call keeps its values": Guard(always),
+    "a missing node is listed again": Guard(always),
+    "a missing cluster is listed again": Guard(always),
+    "a node that either read saw is kept": Guard(giving("{}")),
+    "a sudden vanishing is held": Guard(giving("True")),
+    "a hold ends": Guard(giving("now")),
+    "the head swap is conditional": Guard(without_last_argument),
+    "a first head is written only if absent": Guard(without_last_argument),
+    "a loser does not swap again": Guard(only_if("current.head.run_id == head.run_id")),
+    "a sync builds on the head that it read before fetching": Guard(
+        giving(
+            "reconcile(self._run((start := self.ledger.head(run.scope)).head), start.head, "
+            "self.ledger.snapshot(start.head), found)"
+        )
     ),
-    "an unread cluster keeps its rows": Guard("sync/holds.py", "if id in found.unread:", "if False:"),
-    "a lost page fails its listing": Guard(
-        "clouds/calls.py",
-        "found, token = self.call(call, partial(page, token))",
-        "found, token = self.optional(call, partial(page, token)) or ([], None)",
-    ),
-    "a failed optional call keeps its values": Guard(
-        "clouds/aws/reader.py", "keep_supplied(cluster, last, LIST_TAGS)", "cluster"
-    ),
-    "a missing node is looked for again": Guard(
-        "sync/collect.py", "if before is None or not _lacks_some(first, before):", "if True:"
-    ),
-    "a missing cluster is listed again": Guard("sync/collect.py", "if not names:", "if True:"),
-    "either look keeps a node": Guard("sync/collect.py", "replace(first.rows, nodes=others)", "second.rows"),
-    "a sudden vanishing is held": Guard("sync/holds.py", "< interval / 2", "< timedelta(0)"),
-    "a hold ends": Guard("sync/holds.py", '"held_since": watch.held_since or now', '"held_since": now'),
-    "the head swap is conditional": Guard("store/s3.py", "Body=body, IfMatch=version)", "Body=body)"),
-    "a loser does not swap again": Guard(
-        "sync/commit.py",
-        "if current.head.run_id != start.head.run_id:",
-        "if current.head.run_id == head.run_id:",
-    ),
-    "the head is read before the fetch": Guard(
-        "sync/engine.py",
-        "commit = reconcile(run, head, previous, found)",
-        "start = self.ledger.head(target.scope); "
-        "commit = reconcile(self._run(start.head), start.head, self.ledger.snapshot(start.head), found)",
-    ),
-    "a failed write stops the commit": Guard(
-        "sync/commit.py",
-        "run_each(lambda item: ledger.objects.put(*item), _new_objects(commit))",
-        "try: run_each(lambda item: ledger.objects.put(*item), _new_objects(commit))\n"
-        "    except StoreError: pass",
-    ),
-    "only a winner publishes its events": Guard(
-        "sync/commit.py", "return current  #", "return HeadAt(head, current.version)  #"
-    ),
+    "a failed write stops the commit": Guard(errors_ignored),
+    "only a winner publishes its events": Guard(giving("IT._replace(head=head)")),
     "a repeat keeps its id": Guard(
-        "sync/bus.py",
-        '"Detail": event.decode()',
-        '"Detail": json.dumps(json.loads(event) | {"id": str(time.time())})',
+        giving("IT | {'Detail': json.dumps(json.loads(event) | {'id': str(time.time())})}")
     ),
-    "a refused entry holds the cursor": Guard(
-        "sync/publish.py", "min(refused, default=len(batch))", "len(batch)"
-    ),
-    "the bus is checked after sending": Guard("sync/publish.py", "bus.verify()  #", "#"),
-    "the cursor is moved on the latest head": Guard(
-        "sync/publish.py",
-        "at = ledger.head(at.head.where)",
-        "at = HeadAt(at.head, ledger.head(at.head.where).version)",
-    ),
-    "a first head is written only if absent": Guard("store/s3.py", ', IfNoneMatch="*"', ""),
-    "a scope's time never runs backwards": Guard("sync/engine.py", "max(now, head.time or now)", "now"),
-    "an alert is raised once": Guard("sync/alerts.py", "if subject not in raised and ", "if "),
+    "a refused entry stays unpublished": Guard(giving("len(batch)")),
+    "a bus that was deleted meanwhile has dropped them": Guard(skipped),
+    "the cursor is moved on the latest head": Guard(giving("IT._replace(head=at.head)")),
+    "a scope's time never runs backwards": Guard(giving("now")),
+    "an alert is raised once": Guard(giving("set()")),
     "an alert is resolved once": Guard(
-        "sync/alerts.py",
-        "del self.open[alert.alert_id]",
-        'if alert.name == "group.short": del self.open[alert.alert_id]',
+        giving("IT._replace(open=None if alert.name == 'group.short' else alert)")
     ),
-    "an unwanted node's incident ends": Guard(
-        "sync/incidents.py", "tracker.end_unwanted(set(observed))", "pass"
-    ),
-    "a gap is recorded": Guard(
-        "sync/holds.py", "accepted.gaps += _gap(id, watch, now)", "pass", needs_history=True
-    ),
-    "cleaning spares a sync in flight": Guard(
-        "history/cleaning.py",
-        "return bool(head.time and name.time + timedelta(seconds=1) <= head.time)",
-        "return True",
-        needs_history=True,
-    ),
+    "an unwanted node's incident ends": Guard(giving("set()")),
+    "a gap is recorded": Guard(skipped, needs_history=True),
+    "cleaning spares a sync in flight": Guard(giving("True"), needs_history=True),
 }

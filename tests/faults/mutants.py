@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gpufleet_sim.environment import sealed
-from tests.faults.guards import GUARDS, SOURCE
+from tests.faults.guards import GUARDS, SOURCE, disabled
 
 _ROUNDS = 12
 _BROKEN = 3
@@ -38,7 +38,8 @@ def hunt(guard):
 def is_caught(name):
     with TemporaryDirectory() as folder:
         copy = shutil.copytree(SOURCE, Path(folder) / "gpufleet")
-        (copy / GUARDS[name].file).write_text(GUARDS[name].disabled(), encoding="utf-8")
+        file, text = disabled(name)
+        (copy / file).write_text(text, encoding="utf-8")
         code = f"from tests.faults.mutants import GUARDS, hunt; hunt(GUARDS[{name!r}])"
         environment = sealed(os.environ) | {"PYTHONPATH": folder}
         done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)

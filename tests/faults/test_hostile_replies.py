@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from gpufleet.clouds.registry import cloud_names
+from gpufleet.clouds import cloud_names
 from tests.faults.commands import in_a_process
 
 

@@ -1,8 +1,6 @@
-import ast
-
 import pytest
 
-from tests.faults.guards import GUARDS
+from tests.faults.guards import GUARDS, disabled, marked
 from tests.faults.machine import Syncs, SyncsAndHistory, run
 from tests.faults.rig import open_rig
 
@@ -23,6 +21,8 @@ def test_the_guarantees_hold_through_compactions(rig):
     assert done["compactions"] and done["figures"]
 
 
-@pytest.mark.parametrize("name", GUARDS)
-def test_the_edit_that_disables_a_guard_still_applies(name):
-    assert ast.parse(GUARDS[name].disabled()).body
+def test_every_marked_guard_has_an_edit_that_applies():
+    assert marked().keys() == GUARDS.keys()
+    for name in GUARDS:
+        file, text = disabled(name)
+        compile(text, file, "exec")

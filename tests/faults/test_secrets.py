@@ -9,7 +9,7 @@ import duckdb
 import grpc
 import pytest
 
-from gpufleet.clouds.registry import cloud_names
+from gpufleet.clouds import cloud_names
 from gpufleet.history.compactor import compact
 from gpufleet_sim.http import Interrupt
 from gpufleet_sim.world import CANARY, HABITS

@@ -16,7 +16,7 @@ NODES = "fleet/tables/nodes/data.parquet"
 
 @pytest.fixture
 def invoke(harness_for, world, backplane, tmp_path, monkeypatch, capsys):
-    """Calls the handler on two days of history. Returns its outcome and the value of its metric."""
+    """Caller the handler on two days of history. Returns its outcome and the value of its metric."""
     world.now = datetime.now(UTC) - timedelta(days=2)
     world.add_cluster("aws", "train", 2)
     store = f"s3://{backplane.bucket}/fleet"

@@ -6,9 +6,8 @@ import pytest
 
 from gpufleet.handlers.deployment import STALE, TICKS, UNPUBLISHED, UNSYNCED
 from gpufleet.handlers.sync import Worker
-from gpufleet.store.formats import FORMAT
-from gpufleet.store.head import Head
-from gpufleet.store.scope import Scope
+from gpufleet.model.head import Head
+from gpufleet.model.scope import Scope
 from tests.handlers.queued_backplane import QueuedBackplane, metrics_in
 
 SCOPE = "aws/111122223333/us-east-1"
@@ -90,7 +89,7 @@ def test_the_scope_furthest_behind_is_queued_among_the_first(aws):
     aws.deploy({"accounts": [f"{n:012d}" for n in range(60)], "role": "reader"})
     behind = "aws/000000000059/us-east-1"
     for target in aws.harness.fleet.engine.targets(aws.harness.fleet.config.sources)[0]:
-        head = Head(format=FORMAT, scope=str(target.scope), run_id="earlier", time=aws.world.now)
+        head = Head(scope=str(target.scope), run_id="earlier", time=aws.world.now)
         if head.scope != behind:
             aws.harness.fleet.ledger.swap_head(head, None)
     aws.queue.tick()
@@ -215,7 +214,7 @@ def test_a_hung_cloud_is_given_up_and_recorded_before_lambda_would_stop_the_func
     aws.queue.tick()
     aws.deliver()
     assert aws.deliver(seconds_left=0.5)
-    assert aws.harness.fleet.ledger.head(Scope.parse(SCOPE)).head.listing.error
+    assert aws.harness.fleet.ledger.head(Scope.parse(SCOPE)).head.reads.listing.error
 
 
 def test_a_job_from_before_a_config_change_is_dropped(aws):

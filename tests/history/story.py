@@ -1,6 +1,5 @@
 """Histories made quickly: the real `reconcile` and commit, fed records directly."""
 
-import os
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import count
@@ -8,21 +7,21 @@ from typing import NamedTuple
 
 import duckdb
 
-from gpufleet.clouds.adapter import ClusterRead
-from gpufleet.clouds.errors import Unavailable
-from gpufleet.clouds.registry import cloud_named
+from gpufleet.adapter.interface import ClusterRead
+from gpufleet.config.history import HistorySettings
+from gpufleet.config.sync import Settings
 from gpufleet.history.compactor import compact
 from gpufleet.history.queries import History
-from gpufleet.history.settings import HistorySettings
 from gpufleet.history.tables import TABLES
+from gpufleet.model.observation import Observation, Unread
+from gpufleet.model.scope import Scope
+from gpufleet.reconcile import reconcile
 from gpufleet.store.folder import FolderObjects
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.scope import Scope
-from gpufleet.sync.collect import Collected, Unread
+from gpufleet.support.failures import Unavailable
+from gpufleet.sync.collect import pack_cluster
 from gpufleet.sync.commit import write_commit
-from gpufleet.sync.reconcile import Run, reconcile
-from gpufleet.sync.rows import rows_of
-from gpufleet.sync.settings import Settings
+from gpufleet.sync.engine import new_run
 from gpufleet_schemas import Cluster, Group, Node
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
@@ -116,16 +115,17 @@ class Site:
 
     def prepare(self, unread=(), unlisted=False):
         """A sync that has read the head and the cloud, and has yet to write."""
-        start, settings, found = self.ledger.head(self.scope), Settings(interval=self.interval), Collected()
+        start, settings = self.ledger.head(self.scope), Settings(interval=self.interval)
+        read, failed = {}, {}
         for cluster in self.of(Cluster):
-            if unlisted:
-                found.error = Unavailable("down")
-            elif cluster.id in unread:
-                found.unread[cluster.id] = Unread(cluster.name, Unavailable("down"))
+            if cluster.id in unread:
+                failed[cluster.id] = Unread(cluster.name, Unavailable("down"))
             else:
                 members = (self.of(model, cluster_id=cluster.id) for model in (Group, Node))
-                found.read[cluster.id] = rows_of(ClusterRead(cluster, *members), settings)
-        run = Run(cloud_named(self.scope.cloud), settings, os.urandom(8).hex(), self.now, "")
+                read[cluster.id] = pack_cluster(ClusterRead(cluster, *members), settings)
+        is_down = unlisted and (read or failed)
+        found = Observation(Unavailable("down")) if is_down else Observation(None, read, failed)
+        run = new_run(settings, start.head, self.now, "")
         return start, reconcile(run, start.head, self.ledger.snapshot(start.head), found)
 
     def sync(self, after=HOUR, has_bus=False, **troubles):
@@ -134,9 +134,13 @@ class Site:
         start, commit = self.prepare(**troubles)
         write_commit(self.ledger, start, commit, has_bus=has_bus)
         records = {row.id: row.record() for rows in commit.snapshot.values() for row in rows}
-        read = {id for id, watch in commit.head.clusters.items() if not (watch.error or watch.held_since)}
-        self.seen.append(Seen(self.now, self.interval, records, set() if commit.head.listing.error else read))
-        self.events += commit.events
+        read = {
+            id for id, watch in commit.head.reads.clusters.items() if not (watch.error or watch.held_since)
+        }
+        self.seen.append(
+            Seen(self.now, self.interval, records, set() if commit.head.reads.listing.error else read)
+        )
+        self.events += [each.event() for each in commit.events]
         for incident in commit.change_set.incidents if commit.change_set else ():
             self.incidents[incident.incident_id] = incident
             self.opened_in.setdefault(incident.incident_id, len(self.seen) - 1)

@@ -37,7 +37,7 @@ def lose_a_race(story, site):
     start, loser = site.prepare()
     site.sync(timedelta(0))
     write_commit(story.ledger, start, loser, has_bus=False)
-    return {loser.head.change_set, loser.head.snapshot}
+    return {loser.head.chain.change_set, loser.head.chain.snapshot}
 
 
 def test_snapshots_older_than_a_day_are_thinned_to_the_baseline_and_each_days_last(story, site):
@@ -59,7 +59,7 @@ def test_objects_that_a_sync_could_still_commit_stay_until_the_head_moves_on(sto
     site.now += HOUR
     site.change(site.node, state="failed")
     start, slow = site.prepare()
-    for key in (slow.head.change_set, slow.head.snapshot):
+    for key in (slow.head.chain.change_set, slow.head.chain.snapshot):
         story.ledger.objects.put(key, b"written, and not yet committed")
     assert story.compact(now=site.now + 2 * DAY).deleted == 0
     site.change(site.node, state="ready")
@@ -138,11 +138,12 @@ def test_upkeep_with_nothing_due_and_the_definitions_load_no_duckdb(story, site)
     script = """
 import sys
 from datetime import UTC, datetime
-from gpufleet.history import queries, reports, settings, tables, upkeep
+from gpufleet.history import queries, reports, tables, upkeep
+from gpufleet.config.history import HistorySettings
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
 for _ in range(2):
-    upkeep.after_sync(Ledger(open_objects(sys.argv[1])), settings.HistorySettings(), datetime.now(UTC))
+    upkeep.after_sync(Ledger(open_objects(sys.argv[1])), HistorySettings(), datetime.now(UTC))
 reports.views()
 assert "duckdb" not in sys.modules
 """

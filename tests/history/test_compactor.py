@@ -57,7 +57,7 @@ def test_a_slow_old_run_cannot_write_over_a_later_one(story, site, pause):
     assert story.compact(before=before).outcome == "superseded"
     assert later[0].outcome == "current"
     assert list(manifest.load_manifest(story.ledger.objects)[0].marks.values()) == [
-        story.ledger.heads()[0].change_set
+        story.ledger.heads()[0].chain.change_set
     ]
     assert story.files() == story.rebuilt_files()
 

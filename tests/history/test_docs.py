@@ -5,8 +5,8 @@ import tomllib
 from datetime import timedelta
 from pathlib import Path
 
+from gpufleet.config.history import HistorySettings
 from gpufleet.history.reports import REPORTS, views
-from gpufleet.history.settings import HistorySettings
 from gpufleet.history.tables import FLAG, JSON, TABLES, TIME
 from tests.history.story import DAY, HOUR, START
 

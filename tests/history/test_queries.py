@@ -3,10 +3,10 @@ from datetime import UTC, datetime
 import pytest
 from pydantic import ValidationError
 
+from gpufleet.config.history import HistorySettings
 from gpufleet.errors import UsageError
 from gpufleet.history.queries import REPORTS, History
 from gpufleet.history.reports import views
-from gpufleet.history.settings import HistorySettings
 from gpufleet_schemas import Group
 from tests.history.story import DAY, HOUR, START, Story
 

@@ -19,7 +19,7 @@ def test_a_fifth_cloud_passes_the_contract_suite_with_no_change_to_the_core(tmp_
     snippets = {language: dedent(code) for language, code in re.findall(r"```(\w+)\n(.*?) *```", guide, re.S)}
     additions = {
         "functions/gpufleet/clouds/acme/__init__.py": (ROOT / "examples/fifth_cloud/adapter.py").read_text(),
-        "functions/gpufleet/clouds/gpus.toml": snippets["toml"],
+        "functions/gpufleet/adapter/gpus.toml": snippets["toml"],
         "simulator/gpufleet_sim/acme.py": (ROOT / "examples/fifth_cloud/simulator.py").read_text(),
         "simulator/gpufleet_sim/world.py": snippets["python"],
         "docs/clouds/acme.md": "ListClusters, ListMachines",

@@ -3,14 +3,13 @@
 import re
 from datetime import UTC, datetime, timedelta
 
-from gpufleet.clouds.errors import Denied
-from gpufleet.clouds.registry import cloud_named
-from gpufleet.store.formats import FORMAT
-from gpufleet.store.head import Head
-from gpufleet.store.snapshot import ClusterRows, row_of
-from gpufleet.sync.collect import Collected, Unread
-from gpufleet.sync.reconcile import Run, reconcile
-from gpufleet.sync.settings import Settings
+from gpufleet.config.sync import Settings
+from gpufleet.model.head import Head
+from gpufleet.model.observation import Observation, Unread
+from gpufleet.model.snapshot import PackedCluster, packed
+from gpufleet.reconcile import reconcile
+from gpufleet.support.failures import Denied
+from gpufleet.sync.engine import new_run
 from gpufleet_schemas import Cluster, Group, Node
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
@@ -41,7 +40,7 @@ def cluster(nodes, desired=None, state="ready", id="c"):
     record = Cluster(id=id, name=id, kind="hyperpod", native_id=id, state=state, **PLACE)
     group = Group(id=f"{id}/g", name="g", cluster_id=id, cluster_name=id, desired_nodes=desired, **PLACE)
     members = [node(text, id) for text in nodes.split()]
-    return ClusterRows(row_of(record), {"g": row_of(group)}, {each.id: row_of(each) for each in members})
+    return PackedCluster(packed(record), {"g": packed(group)}, {each.id: packed(each) for each in members})
 
 
 def snapshot(*clusters):
@@ -50,26 +49,33 @@ def snapshot(*clusters):
 
 def seen(*clusters, unread=(), dead=(), excluded=()):
     failures = {id: Unread(id, Denied("no")) for id in unread}
-    return Collected(read=snapshot(*clusters), unread=failures, dead=set(dead), excluded=set(excluded))
+    return Observation(read=snapshot(*clusters), unread=failures, dead=set(dead), excluded=set(excluded))
 
 
 def unlisted():
-    return Collected(error=Denied("no"))
+    return Observation(error=Denied("no"))
+
+
+def events_of(commit):
+    return [each.event() for each in commit.events]
 
 
 class Scene:
     def __init__(self):
-        self.head = Head(format=FORMAT, scope="/".join(PLACE.values()))
+        self.head = Head("/".join(PLACE.values()))
         self.snapshot, self.now, self.incidents = {}, START, {}
 
     def sync(self, observation, minutes=5):
         self.now += timedelta(minutes=minutes)
-        run = Run(cloud_named("aws"), Settings(), f"{int(self.now.timestamp()):x}", self.now, "store")
-        commit = reconcile(run, self.head, self.snapshot, observation)
+        run = new_run(Settings(), self.head, self.now, "store")
+        given = self.head, self.snapshot, observation
+        before = repr(given)
+        commit = reconcile(run, *given)
+        assert repr(given) == before, "reconcile changed an argument"
         self.head, self.snapshot = commit.head, commit.snapshot
         if commit.change_set:
             self.incidents |= {incident.incident_id: incident for incident in commit.change_set.incidents}
         return commit
 
     def events(self, observation, minutes=5):
-        return [f"{event.name} {event.subject}" for event in self.sync(observation, minutes).events]
+        return [f"{event.name} {event.subject}" for event in events_of(self.sync(observation, minutes))]

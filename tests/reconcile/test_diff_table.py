@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from gpufleet.store.snapshot import parse_row, row_of
+from gpufleet.model.snapshot import packed, parse_line
 from gpufleet_schemas import Node
-from tests.reconcile.scene import Scene, cluster, node, seen
+from tests.reconcile.scene import Scene, cluster, events_of, node, seen
 
 DETAILS = {"cloud": "aws", "threads_per_core": 1}
 DISK = {"ebs_volume_config": {"volume_size_in_gb": 500}}
@@ -46,12 +46,14 @@ def test_changes(case):
     fields = node("a").model_dump(mode="json")
     before, after = cluster("a"), cluster("a")
     line = json.dumps(fields | stored).encode()
-    before.nodes["a"], after.nodes["a"] = parse_row(line), row_of(Node.model_validate(fields | fresh))
+    before.nodes["a"], after.nodes["a"] = parse_line(line), packed(Node.model_validate(fields | fresh))
     scene = Scene()
     scene.sync(seen(before))
     commit = scene.sync(seen(after))
     assert {
-        path: (change.before, change.after) for e in commit.events for path, change in e.data.changes.items()
+        path: (change.before, change.after)
+        for e in events_of(commit)
+        for path, change in e.data.changes.items()
     } == expected
     # A snapshot moves only with an event.
     assert (commit.snapshot["c"].nodes["a"].line != line) == commit.snapshot_is_new == bool(expected)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufleet.sync.identity import keep_first_ids
+from gpufleet.reconcile.identity import keep_first_ids
 from tests.reconcile.scene import cluster, snapshot
 
 # Successive reads, each giving the nodes of the clusters c and d; then what must come of the last.

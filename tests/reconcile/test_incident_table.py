@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.reconcile.scene import START, Scene, cluster, seen
+from tests.reconcile.scene import START, Scene, cluster, events_of, seen
 
 # A read is its nodes, and after `|` the group's desired size (default 2) and the cluster's state.
 STORIES = {
@@ -103,7 +103,7 @@ def test_with_no_desired_size_a_lost_node_is_awaited_for_a_day():
 def test_a_nodes_events_carry_its_incident_from_the_first_to_the_last():
     scene = Scene()
     reads = ("a b", "a:failed b", "b", "b x:provisioning", "b x", "b x:maintenance")
-    events = [e for text in reads for e in scene.sync(read(text)).events if e.name.startswith("node.")]
+    events = [e for text in reads for e in events_of(scene.sync(read(text))) if e.name.startswith("node.")]
     [id] = scene.incidents
     assert [(e.name, e.data.severity, e.data.incident_id) for e in events] == [
         ("node.failed", "warning", id),

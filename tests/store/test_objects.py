@@ -6,7 +6,7 @@ from moto.server import ThreadedMotoServer
 
 from gpufleet.errors import StoreError
 from gpufleet.store.objects import open_objects
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from gpufleet import Fleet
-from gpufleet.store.formats import FORMAT
+from gpufleet.model.change_set import FORMAT
+from gpufleet.store.formats import encode_head
 from tests.store.released.record import answers
 
 
@@ -46,7 +47,7 @@ def test_its_heads_lose_nothing_and_can_be_built_on(released, backplane):
     fleet, _ = released
     for head in fleet.ledger.heads():
         stored = fleet.ledger.objects.get(f"heads/{head.scope}.json").body
-        assert_kept(json.loads(stored), head.model_dump(mode="json"))
+        assert_kept(json.loads(stored), json.loads(encode_head(head)))
     assert fleet.retire("aws/111122223333/us-east-1").ok
     names = {entry["DetailType"] for entry in backplane.delivered}
     assert {"node.failed", "cluster.incident", "cluster.incident_resolved", "group.restored"} <= names

@@ -109,7 +109,7 @@ def test_rows_go_stale_after_three_intervals(synced, world):
 def test_the_read_that_ends_a_gap_records_it(synced, world):
     ledger, last_read = synced.fleet.ledger, world.now + timedelta(minutes=15)
     synced.events(minutes=15)
-    assert ledger.heads()[0].sequence == 1
+    assert ledger.heads()[0].chain.sequence == 1
     assert synced.names(minutes=35) == []
     [gap] = [gap for gap in next(ledger.chain(ledger.heads()[0])).header.gaps if gap.cluster_id]
     assert (gap.start, gap.end) == (last_read + timedelta(minutes=5), world.now)

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_schemas import parse_event
 
 HEAD = "fleet/heads/aws/111122223333/us-east-1.json"
@@ -163,10 +163,11 @@ def test_a_clock_that_steps_back_keeps_events_in_order(synced, world, cluster):
     assert {event.time for event in synced.events(minutes=-60)} == {latest}
 
 
-def test_a_cue_older_than_a_complete_sync_is_dropped(synced, world):
+def test_a_request_older_than_a_complete_sync_is_dropped(synced, world):
     [target], _ = synced.fleet.engine.targets(synced.fleet.sources)
     outcomes = [
-        synced.fleet.engine.sync(target, cue=world.now + timedelta(seconds=s)).outcome for s in (-1, 1)
+        synced.fleet.engine.sync(target, requested_at=world.now + timedelta(seconds=s)).outcome
+        for s in (-1, 1)
     ]
     assert outcomes == ["skipped", "synced"]
 

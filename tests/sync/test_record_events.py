@@ -122,7 +122,7 @@ def test_a_node_keeps_its_id_through_a_move_and_a_replacement(synced, world, clu
 
 def test_an_upgrade_that_adds_fields_or_reorders_them_changes_nothing(synced):
     ledger = synced.fleet.ledger
-    key = ledger.heads()[0].snapshot
+    key = ledger.heads()[0].chain.snapshot
     header, *records = map(json.loads, gzip.decompress(ledger.objects.get(key).body).splitlines())
     for record in records:
         record.pop("gpu_vendor", None)
@@ -130,7 +130,7 @@ def test_an_upgrade_that_adds_fields_or_reorders_them_changes_nothing(synced):
     lines = [json.dumps(line, sort_keys=True) for line in (header, *records)]
     ledger.objects.put(key, gzip.compress("\n".join(lines).encode()))
     assert synced.names() == []
-    assert ledger.heads()[0].snapshot == key
+    assert ledger.heads()[0].chain.snapshot == key
 
 
 def test_a_snapshot_plus_later_events_equals_the_latest_snapshot(harness_for, world):

@@ -11,8 +11,8 @@ from gpufleet.cli.output import Format, as_json, print_csv, print_table, say
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
+    from gpufleet.delivery.filter import EventFilter
     from gpufleet.fleet import Fleet
-    from gpufleet.notify.filter import EventFilter
     from gpufleet_schemas import Event
 
 commands = typer.Typer()
@@ -109,8 +109,8 @@ def print_events(events: list["Event"], output: Format, header: bool = True) -> 
 def _event_filter(fleet: "Fleet", subscription: str | None, keys: dict[str, Any]) -> "EventFilter":
     from pydantic import ValidationError
 
-    from gpufleet.config_model import did_you_mean
-    from gpufleet.notify.filter import EventFilter
+    from gpufleet.delivery.filter import EventFilter
+    from gpufleet.support.values import did_you_mean
 
     if subscription is None:
         try:

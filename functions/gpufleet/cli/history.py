@@ -65,7 +65,7 @@ def report(
 ) -> None:
     """Figures over a window of time, each with the share of it that was observed."""
     from gpufleet.history.queries import REPORTS
-    from gpufleet.times import parse_window
+    from gpufleet.support.times import parse_window
 
     fleet = load(config)
     if html:

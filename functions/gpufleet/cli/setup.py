@@ -17,7 +17,7 @@ commands = typer.Typer()
 @commands.command(epilog=examples("init", "init --config prod.toml"))
 def init(config: ConfigFile = None) -> None:
     """Write a commented config from the credentials on this machine. Never overwrites one."""
-    from gpufleet.cli.starter import starter_config
+    from gpufleet.access.init import starter_config
     from gpufleet.config import DEFAULT_FILE
 
     path = Path(config or os.environ.get("GPUFLEET_CONFIG") or DEFAULT_FILE).expanduser()
@@ -58,9 +58,9 @@ def policy(
     config: ConfigFile = None,
 ) -> None:
     """Print each cloud's least-privilege grants, ready to apply."""
-    from gpufleet.clouds.registry import cloud_named
-    from gpufleet.config_model import did_you_mean
-    from gpufleet.sync.policy import own_statements
+    from gpufleet.access.policy import own_statements
+    from gpufleet.clouds import cloud_named
+    from gpufleet.support.values import did_you_mean
 
     fleet = load(config)
     policies = {}

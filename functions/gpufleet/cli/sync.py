@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +13,7 @@ from gpufleet.cli.output import Format, print_rows, say
 
 if TYPE_CHECKING:
     from gpufleet.fleet import Fleet
-    from gpufleet.sync.result import SyncResult
+    from gpufleet.sync.engine import SyncResult
 
 commands = typer.Typer()
 
@@ -73,15 +72,9 @@ def _progress() -> Iterator[Callable[["SyncResult", int], None] | None]:
 
 
 def _report(results: list["SyncResult"], output: Format) -> bool:
-    rows = []
     for result in results:
         for kind, messages in (("warning", result.warnings), ("error", result.errors)):
             for message in messages:
                 say(f"{kind}: {result.scope}: {message}")
-        names = Counter(event.name for event in result.events)
-        rows.append(
-            vars(result)
-            | {"events": names.total(), "event_names": names, "seconds": round(result.seconds, 2)}
-        )
-    print_rows(rows, output, brief=_BRIEF)
+    print_rows([result.summary() for result in results], output, brief=_BRIEF)
     return all(result.ok for result in results)

@@ -5,15 +5,15 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gpufleet.aws_clients import own_client
 from gpufleet.errors import StoreError
 from gpufleet.fleet import Fleet
 from gpufleet.handlers.deployment import TICKS, UNSYNCED
 from gpufleet.handlers.jobs import Job
 from gpufleet.handlers.telemetry import count, logger
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.aws import own_client
+from gpufleet.support.threads import run_each
 from gpufleet.sync.discover import Target
-from gpufleet.threads import run_each
 
 if TYPE_CHECKING:
     from mypy_boto3_sqs import SQSClient
@@ -64,7 +64,7 @@ class Dispatcher:
             return 0
         if head.time is None:
             return float("inf")
-        interval = max(self._fleet.config.interval, timedelta(seconds=head.listing.interval_seconds))
+        interval = max(self._fleet.config.interval, timedelta(seconds=head.reads.listing.interval_seconds))
         return (self._fleet.now() - head.time) / interval
 
     def _send(self, jobs: Sequence[Job]) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 
 CLOUD = "aws"
 EVENT_SOURCE = "aws.sagemaker"

@@ -6,8 +6,8 @@ from typing import Self
 
 from pydantic import AwareDatetime, BaseModel
 
-from gpufleet.clouds.source import Source
-from gpufleet.store.scope import Scope
+from gpufleet.adapter.source import Source
+from gpufleet.model.scope import Scope
 from gpufleet.sync.discover import Target
 
 

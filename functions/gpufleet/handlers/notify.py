@@ -10,7 +10,7 @@ from typing import Any
 from aws_lambda_powertools import Logger
 from aws_lambda_powertools.utilities.data_classes import SQSEvent
 
-from gpufleet.notify.delivery import ADDRESS_VARIABLE, DELIVERIES, TARGET_VARIABLE
+from gpufleet.delivery.targets import ADDRESS_VARIABLE, DELIVERIES, TARGET_VARIABLE
 
 logger = Logger()
 

@@ -64,9 +64,9 @@ class Worker:
             return
         # The engine stops fetching early enough to commit within these seconds.
         seconds = context.get_remaining_time_in_millis() / 1000 * 0.9
-        result = self._fleet.engine.sync(target, cue=job.cue, seconds=seconds)
+        result = self._fleet.engine.sync(target, requested_at=job.cue, seconds=seconds)
         log = logger.error if result.errors else logger.warning if result.warnings else logger.info
-        log("sync", extra=vars(result) | {"events": len(result.events)})
+        log("sync", extra=result.summary())
         count(STALE, int(result.stale))
         count(UNPUBLISHED, result.unpublished)
 

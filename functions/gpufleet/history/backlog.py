@@ -15,10 +15,10 @@ from gpufleet.errors import StoreError
 from gpufleet.history.log import chain_through, sequence_of
 from gpufleet.history.manifest import Manifest, rebuild_advice
 from gpufleet.history.tables import BASELINES, EVENTS, GAPS, HISTORY_OF, INCIDENTS, SCOPES
-from gpufleet.store.change_set import ChangeSet, ChangeSetHeader
-from gpufleet.store.head import Head
+from gpufleet.model.change_set import ChangeSet, ChangeSetHeader
+from gpufleet.model.head import Head
 from gpufleet.store.ledger import Ledger
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
 
 MARKS = "marks"
@@ -71,7 +71,9 @@ class Backlog:
             if header.baseline:
                 self._write(self._baseline_rows(header, header.time), header.time)
             self._write(_change_rows(head, change_set), header.time)
-        if (newest and reached != mark) or (head.sequence <= sequence_of(mark) and head.change_set != mark):
+        if (newest and reached != mark) or (
+            head.chain.sequence <= sequence_of(mark) and head.chain.change_set != mark
+        ):
             advice = rebuild_advice(self._ledger.objects)
             raise StoreError(f"the tables hold another history of {head.scope} than its head does. {advice}")
         if latest := newest or mark:
@@ -151,15 +153,17 @@ def _lost_machine(data: dict[str, Any]) -> dict[str, Any]:
 
 def _head_rows(head: Head, horizon: datetime) -> Rows:
     scope = {"scope": head.scope}
-    state = {"synced_at": head.time, "complete_at": head.complete_at, "retired": head.retired}
-    error = "; ".join(head.errors) or None
+    state = {"synced_at": head.time, "complete_at": head.reads.complete_at, "retired": head.retired}
+    error = "; ".join(head.reads.errors) or None
     yield SCOPES.name, scope | head.where._asdict() | state | {"error": error, "as_of": horizon}
-    for cluster_id, watch in [] if head.retired else [(None, head.listing), *head.clusters.items()]:
+    for cluster_id, watch in (
+        [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items()]
+    ):
         # Until the next read comes, the last is sure to hold for only one interval.
         if watch.read_at and (start := watch.read_at + timedelta(seconds=watch.interval_seconds)) < horizon:
             yield GAPS.name, scope | {"cluster_id": cluster_id, "started_at": start}
         if cluster_id and not watch.read_at:
             names = {"cluster_id": cluster_id, "cluster_name": watch.name, "listed_from": watch.failing_since}
             yield BASELINES.name, scope | head.where._asdict() | names
-        if cluster_id and head.is_stale(horizon, cluster_id):
+        if cluster_id and head.reads.is_stale(horizon, cluster_id):
             yield STALE, scope | {"cluster_id": cluster_id}

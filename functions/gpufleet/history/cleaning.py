@@ -13,13 +13,13 @@ from gpufleet.history.literals import DAY, midnight
 from gpufleet.history.log import by_sequence, chain_through, listed, parent_of, sequence_of
 from gpufleet.history.manifest import Manifest
 from gpufleet.history.tables import TABLES
+from gpufleet.model.change_set import FORMAT
+from gpufleet.model.head import Head
 from gpufleet.store.folder import TEMPORARY_PREFIX, FolderObjects
-from gpufleet.store.formats import FORMAT
-from gpufleet.store.head import Head
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key
 from gpufleet.store.ledger import Cut, Ledger
 from gpufleet.store.objects import Objects
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 
 _PARALLEL_SCOPES = 8
 
@@ -37,12 +37,12 @@ def clean(
         doomed, swept[head.scope] = _surplus(ledger, head, swept.get(head.scope, 0), now)
         if manifest.kept_from:
             doomed |= _expired(ledger, head, midnight(manifest.kept_from), manifest.marks.get(head.scope))
-        doomed -= {head.snapshot, head.baseline, head.change_set}
+        doomed -= {head.chain.snapshot, head.chain.baseline, head.chain.change_set}
         ledger.objects.delete(sorted(doomed))
         return len(doomed)
 
     # If time runs out, the scopes with the most left to sweep have had their turn.
-    neediest = sorted(heads, key=lambda head: swept.get(head.scope, 0) - head.sequence)
+    neediest = sorted(heads, key=lambda head: swept.get(head.scope, 0) - head.chain.sequence)
     deleted = sum(run_each(clean_scope, enumerate(neediest), _PARALLEL_SCOPES))
     leftovers = _expired_days(ledger.objects, manifest.kept_from) + _abandoned_files(ledger.objects)
     ledger.objects.delete(leftovers)
@@ -59,8 +59,9 @@ def _surplus(ledger: Ledger, head: Head, swept: int, now: datetime) -> tuple[set
     committed = _committed(ledger, head, changes)
 
     def is_orphan(name: CommitName) -> bool:
-        if name.sequence > head.sequence:
+        if name.sequence > head.chain.sequence:
             # Its sync began no earlier than the head it built on, so a later head means it has lost.
+            # Guard: cleaning spares a sync in flight.
             return bool(head.time and name.time + timedelta(seconds=1) <= head.time)
         return committed.get(name.sequence, name) != name
 
@@ -73,7 +74,7 @@ def _surplus(ledger: Ledger, head: Head, swept: int, now: datetime) -> tuple[set
 
 def _by_day(snapshots: dict[str, CommitName], head: Head) -> list[list[str]]:
     """Keys in order, a list for each day, without the baseline."""
-    keys = sorted(snapshots.keys() - {head.baseline}, key=lambda key: (snapshots[key].time, key))
+    keys = sorted(snapshots.keys() - {head.chain.baseline}, key=lambda key: (snapshots[key].time, key))
     return [list(day) for _, day in groupby(keys, lambda key: snapshots[key].time.date())]
 
 
@@ -81,9 +82,9 @@ def _committed(ledger: Ledger, head: Head, changes: dict[str, CommitName]) -> di
     """The committed name of each listed sequence, where that can be told."""
     rivals, committed = by_sequence(changes), {}
     for sequence, keys in rivals.items():
-        if sequence == head.sequence:
-            key = head.change_set
-        elif sequence < head.sequence:
+        if sequence == head.chain.sequence:
+            key = head.chain.change_set
+        elif sequence < head.chain.sequence:
             key = keys[0] if len(keys) == 1 else parent_of(ledger, rivals.get(sequence + 1, []))
         else:
             key = None
@@ -101,7 +102,7 @@ def _expired(ledger: Ledger, head: Head, since: datetime, mark: str | None) -> s
         if (
             last
             and last.header.sequence <= sequence_of(mark)
-            and last.header.first_event - 1 <= head.last_event - head.backlog
+            and last.header.first_event - 1 <= head.chain.last_event - head.unpublished
         ):
             moved = Cut(format=FORMAT, change_set=last.key, since=since)
             if ledger.objects.swap(retention_key(head.where), moved.model_dump_json().encode(), version):

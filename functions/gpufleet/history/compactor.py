@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
+from gpufleet.config.history import HistorySettings
 from gpufleet.errors import StoreError
 from gpufleet.history import tables
 from gpufleet.history.backlog import Backlog, horizon_of
@@ -21,9 +22,8 @@ from gpufleet.history.database import Database, open_database
 from gpufleet.history.literals import DAY, midnight, text
 from gpufleet.history.manifest import Manifest, load_manifest
 from gpufleet.history.merge import Merge
-from gpufleet.history.settings import HistorySettings
 from gpufleet.history.tables import TABLES, TIME, Table
-from gpufleet.store.head import Head
+from gpufleet.model.head import Head
 from gpufleet.store.layout import CommitName
 from gpufleet.store.ledger import Ledger
 
@@ -87,7 +87,9 @@ class _Run:
 
     def catch_up(self, heads: Sequence[Head], horizon: datetime) -> bool:
         """Works through whole days, oldest first, and saves after each step."""
-        baselines = [CommitName.parse(head.baseline).time.date() for head in heads if head.baseline]
+        baselines = [
+            CommitName.parse(head.chain.baseline).time.date() for head in heads if head.chain.baseline
+        ]
         done = self.manifest.last_day or min(baselines, default=horizon.date()) - DAY
         step_days = 1
         while True:

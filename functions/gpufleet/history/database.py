@@ -17,7 +17,7 @@ from gpufleet.history.literals import text
 from gpufleet.history.manifest import rebuild_advice
 from gpufleet.store.folder import FolderObjects
 from gpufleet.store.objects import Objects
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 from gpufleet_schemas.base import in_utc
 
 _ZONED = "TIMESTAMP WITH TIME ZONE"

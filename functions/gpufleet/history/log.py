@@ -7,14 +7,15 @@ orphan, was built on a committed head, so its parent is committed.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 
-from gpufleet.store.change_set import ChangeSet, ChangeSetHeader
+from gpufleet.model.change_set import ChangeSet, ChangeSetHeader
+from gpufleet.model.head import Head
+from gpufleet.model.scope import Scope
 from gpufleet.store.formats import unpack
-from gpufleet.store.head import Head
 from gpufleet.store.layout import CHANGES, CommitName, sequence_prefix
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.scope import Scope
 
 _PAGE = 5000
 
@@ -59,16 +60,16 @@ def chain_through(
     `search_from` is a sequence that is known not to be later than `time`.
     """
     start = _start_for(ledger, head, time, max(after, search_from))
-    chain = ledger.chain(head.model_copy(update={"change_set": start}), after=after)
+    chain = ledger.chain(replace(head, chain=replace(head.chain, change_set=start)), after=after)
     return (change_set for change_set in chain if change_set.header.time <= time)
 
 
 def _start_for(ledger: Ledger, head: Head, time: datetime, search_from: int) -> str | None:
     """A committed change set after which all are later than `time`."""
-    if head.change_set and CommitName.parse(head.change_set).time > time:
-        for first in range(search_from + 1, head.sequence + 1, _PAGE):
-            names = listed(ledger, CHANGES, head.where, first, min(first + _PAGE, head.sequence + 1))
+    if head.chain.change_set and CommitName.parse(head.chain.change_set).time > time:
+        for first in range(search_from + 1, head.chain.sequence + 1, _PAGE):
+            names = listed(ledger, CHANGES, head.where, first, min(first + _PAGE, head.chain.sequence + 1))
             for sequence, rivals in by_sequence(names).items():
                 if all(names[key].time > time for key in rivals):
-                    return None if sequence == 1 else parent_of(ledger, rivals) or head.change_set
-    return head.change_set
+                    return None if sequence == 1 else parent_of(ledger, rivals) or head.chain.change_set
+    return head.chain.change_set

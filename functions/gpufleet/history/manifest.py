@@ -11,7 +11,8 @@ from hashlib import sha256
 from pydantic import Field
 
 from gpufleet.history.tables import PREFIX, TABLES
-from gpufleet.store.formats import FORMAT, Versioned, decode
+from gpufleet.model.change_set import FORMAT, Versioned
+from gpufleet.store.formats import decode
 from gpufleet.store.objects import Objects
 from gpufleet_schemas.base import Time
 

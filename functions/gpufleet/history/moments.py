@@ -8,11 +8,11 @@ from pydantic_core import from_json, to_json
 
 from gpufleet.errors import StoreError, UsageError
 from gpufleet.history.log import chain_through, listed
-from gpufleet.store.change_set import ChangeSet
-from gpufleet.store.head import Head
+from gpufleet.model.change_set import ChangeSet
+from gpufleet.model.head import Head
+from gpufleet.model.snapshot import Snapshot, from_lines, parse_line, to_lines
 from gpufleet.store.layout import SNAPSHOTS
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.snapshot import Snapshot, from_lines, parse_row, to_lines
 from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
 
 _PARENTS_FIRST = {"cluster": 0, "group": 1, "node": 2}
@@ -40,7 +40,7 @@ def snapshot_at(ledger: Ledger, head: Head, time: datetime) -> Snapshot:
 
 
 def _replayed(lines: list[bytes], change_sets: list[ChangeSet]) -> Snapshot:
-    rows = {(_PARENTS_FIRST[row.record_type], row.id): row.line for row in map(parse_row, lines)}
+    rows = {(_PARENTS_FIRST[row.record_type], row.id): row.line for row in map(parse_line, lines)}
     for event in (from_json(line) for change_set in change_sets for line in change_set.events):
         if (name := event["type"].removeprefix(TYPE_PREFIX)) in RECORD_EVENTS:
             record = event["data"]["record"]

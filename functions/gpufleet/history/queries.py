@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpufleet.config_model import parse_duration
+from gpufleet.config.history import HistorySettings
 from gpufleet.errors import UsageError
 from gpufleet.history.backlog import horizon_of
 from gpufleet.history.literals import DAY, midnight, timestamp
@@ -14,12 +14,12 @@ from gpufleet.history.manifest import Manifest, load_manifest
 from gpufleet.history.moments import differences, snapshot_at
 from gpufleet.history.question import Window, encodable
 from gpufleet.history.reports import REPORTS, report_name, report_query, views
-from gpufleet.history.settings import HistorySettings
-from gpufleet.store.head import Head
+from gpufleet.model.head import Head
+from gpufleet.model.snapshot import PackedCluster, Snapshot
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.snapshot import ClusterRows, Snapshot
-from gpufleet.threads import run_each
-from gpufleet.times import DEFAULT_WINDOW, When, parse_time, parse_window
+from gpufleet.support.config_table import parse_duration
+from gpufleet.support.threads import run_each
+from gpufleet.support.times import DEFAULT_WINDOW, When, parse_time, parse_window
 
 if TYPE_CHECKING:
     from gpufleet.history.reading import Reading
@@ -47,7 +47,7 @@ class History:
     def __init__(self, ledger: Ledger, settings: HistorySettings, now: datetime) -> None:
         self._ledger, self._settings, self._now = ledger, settings, now
 
-    def at(self, time: When) -> list[tuple[ClusterRows, bool]]:
+    def at(self, time: When) -> list[tuple[PackedCluster, bool]]:
         """Each cluster as last known at a time, and whether it was stale then."""
         moment = parse_time(time, self._now)
         found = [
@@ -122,13 +122,15 @@ class History:
 
     def _stale_by_head(self, head: Head, cluster_id: str, moment: datetime) -> bool | None:
         """None if the cluster has been read since, so that only a gap that has ended can tell."""
-        watch = head.clusters.get(cluster_id)
+        watch = head.reads.clusters.get(cluster_id)
         if watch is None or watch.read_at is None or moment < watch.read_at:
             return None
         latest = max(moment, self._now)
         held_until = watch.observed_until(latest) or latest
         is_overdue = held_until <= moment and held_until < latest
-        return is_overdue or bool(head.time and moment >= head.time and head.is_stale(moment, cluster_id))
+        return is_overdue or bool(
+            head.time and moment >= head.time and head.reads.is_stale(moment, cluster_id)
+        )
 
     def _in_ended_gap(self, moment: datetime) -> set[tuple[str, str]]:
         time = timestamp(moment)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from gpufleet.config_model import did_you_mean
+from gpufleet.config.history import Rate
 from gpufleet.errors import UsageError
 from gpufleet.history.literals import text, timestamp
-from gpufleet.history.settings import Rate
 from gpufleet.history.tables import PARTITION
+from gpufleet.support.values import did_you_mean
 
 CLUSTER_DIMENSIONS = ("cloud", "account", "region", "cluster", "day")
 DIMENSIONS = (*CLUSTER_DIMENSIONS, "group", "gpu_model", "owner")

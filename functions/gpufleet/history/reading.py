@@ -8,7 +8,6 @@ from typing import Any
 
 import duckdb
 
-from gpufleet.config_model import did_you_mean
 from gpufleet.errors import UsageError
 from gpufleet.history.backlog import Backlog
 from gpufleet.history.database import Database, open_database
@@ -16,8 +15,9 @@ from gpufleet.history.manifest import Manifest
 from gpufleet.history.merge import Merge
 from gpufleet.history.reports import Query
 from gpufleet.history.tables import TABLES
-from gpufleet.store.head import Head
+from gpufleet.model.head import Head
 from gpufleet.store.ledger import Ledger
+from gpufleet.support.values import did_you_mean
 
 _CATALOGUE_WORDS = {"tables", "information_schema", "duckdb_views", "duckdb_columns"}
 

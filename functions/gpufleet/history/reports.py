@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpufleet.config_model import did_you_mean
+from gpufleet.config.history import Rate
 from gpufleet.errors import UsageError
 from gpufleet.history import figures, listings
 from gpufleet.history.question import Question, Window, parse_dimensions
-from gpufleet.history.settings import Rate
 from gpufleet.history.tables import FLAG, INTEGER, LABELS, NUMBER, TEXT, TIME, Columns, Type
+from gpufleet.support.values import did_you_mean
 
 
 class Query(NamedTuple):

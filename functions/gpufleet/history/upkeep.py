@@ -2,8 +2,8 @@
 
 from datetime import datetime, timedelta
 
+from gpufleet.config.history import HistorySettings
 from gpufleet.history.manifest import load_manifest
-from gpufleet.history.settings import HistorySettings
 from gpufleet.store.ledger import Ledger
 
 PERIOD = timedelta(hours=6)

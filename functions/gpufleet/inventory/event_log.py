@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from gpufleet.inventory.filters import Filter
+from gpufleet.model.head import Head
 from gpufleet.store.formats import refusing_corruption
-from gpufleet.store.head import Head
 from gpufleet.store.ledger import Ledger
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 from gpufleet_schemas import Event
 
 
@@ -21,7 +21,7 @@ class EventLog:
     def read(self) -> list[Event]:
         heads = [head for head in self._ledger.heads() if self._wanted.allows_cloud(head.where.cloud)]
         found = run_each(lambda head: list(self._new_events(head)), heads)
-        self._read_through |= {head.scope: head.sequence for head in heads}
+        self._read_through |= {head.scope: head.chain.sequence for head in heads}
         return _oldest_first(event for events in found for event in events)
 
     def _new_events(self, head: Head) -> Iterator[Event]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypedDict, get_args
 
-from gpufleet.clouds.registry import cloud_names
-from gpufleet.config_model import did_you_mean
+from gpufleet.clouds import cloud_names
 from gpufleet.errors import UsageError
-from gpufleet.store.snapshot import ClusterRows
+from gpufleet.model.snapshot import PackedCluster
+from gpufleet.support.values import did_you_mean
 from gpufleet_schemas import Cluster, Event, Group, Node
 from gpufleet_schemas.records import ClusterState, NodeState
 
@@ -94,7 +94,7 @@ class Filter:
             )
         )
 
-    def narrow(self, rows: ClusterRows) -> ClusterRows | None:
+    def narrow(self, rows: PackedCluster) -> PackedCluster | None:
         """A cluster with only the nodes wanted and their groups, or None if nothing of it is."""
         if not (self.clusters or self.looks_at_members or self.states or self.owners or self.labels):
             return rows
@@ -106,7 +106,7 @@ class Filter:
             for name, row in rows.groups.items()
             if name in used or self.allows(row.record(), cluster)
         }
-        return ClusterRows(rows.cluster, groups, nodes) if groups or self.allows(cluster, cluster) else None
+        return PackedCluster(rows.cluster, groups, nodes) if groups or self.allows(cluster, cluster) else None
 
     def allows_event(self, event: Event) -> bool:
         data, record = event.data, event.data.record

@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import NamedTuple, TypeVar
 
 from gpufleet.inventory.filters import Filter
-from gpufleet.store.head import Head
+from gpufleet.model.head import Head
+from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.scope import Scope
-from gpufleet.store.snapshot import ClusterRows, Row, Snapshot
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 from gpufleet_schemas import Cluster, Group, Node
 
 
@@ -29,7 +29,7 @@ R = TypeVar("R", ClusterRow, GroupRow, NodeRow)
 
 
 class ClusterView(NamedTuple):
-    rows: ClusterRows
+    rows: PackedCluster
     stale: bool
 
 
@@ -43,7 +43,7 @@ def read_scopes(ledger: Ledger, wanted: Filter) -> list[tuple[Head, Snapshot]]:
 
 def current_views(ledger: Ledger, now: datetime, wanted: Filter) -> list[ClusterView]:
     return [
-        ClusterView(rows, head.is_stale(now, id))
+        ClusterView(rows, head.reads.is_stale(now, id))
         for head, snapshot in read_scopes(ledger, wanted)
         for id, rows in snapshot.items()
     ]
@@ -52,7 +52,7 @@ def current_views(ledger: Ledger, now: datetime, wanted: Filter) -> list[Cluster
 def list_clusters(views: Iterable[ClusterView], wanted: Filter) -> list[ClusterRow]:
     found = []
     for view, cluster in _wanted_clusters(views, wanted):
-        members: list[Row[Group | Node]] = [*view.rows.groups.values(), *view.rows.nodes.values()]
+        members: list[Packed[Group | Node]] = [*view.rows.groups.values(), *view.rows.nodes.values()]
         if wanted.allows(
             cluster, cluster, [row.record() for row in members] if wanted.looks_at_members else ()
         ):
@@ -89,6 +89,6 @@ def _wanted_clusters(
     return ((view, cluster) for view, cluster in parsed if wanted.allows_cluster(cluster))
 
 
-def _parse(model: type[R], row: Row[Cluster | Group | Node], stale: bool) -> R:
+def _parse(model: type[R], row: Packed[Cluster | Group | Node], stale: bool) -> R:
     parsed = model.model_validate_json(row.line)
     return parsed.model_copy(update={"stale": True}) if stale else parsed

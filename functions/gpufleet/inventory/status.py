@@ -8,10 +8,10 @@ from typing import Literal
 
 from gpufleet.inventory.filters import Filter
 from gpufleet.inventory.listing import read_scopes
-from gpufleet.store.head import Head
+from gpufleet.model.head import Head
+from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import Packed, PackedCluster
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.scope import Scope
-from gpufleet.store.snapshot import ClusterRows, Row
 from gpufleet_schemas import Node
 from gpufleet_schemas.base import Model, Quantity
 
@@ -69,13 +69,13 @@ class Status(Model):
     scopes: list[ScopeStatus]
 
 
-def is_held(node: Row[Node]) -> bool:
+def is_held(node: Packed[Node]) -> bool:
     waiting = node.state == "provisioning" and node.instance_id is not None
     return waiting or node.state in ("ready", "maintenance", "failed")
 
 
 def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Callable[[Scope], bool]) -> Status:
-    held: dict[tuple[str, str], list[Row[Node]]] = defaultdict(list)
+    held: dict[tuple[str, str], list[Packed[Node]]] = defaultdict(list)
     broken: list[Broken] = []
     short: list[Short] = []
     scopes, uncounted, incidents = [], 0, 0
@@ -84,7 +84,7 @@ def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Calla
             continue
         cloud, shown = head.where.cloud, set()
         for id, whole in snapshot.items():
-            rows, stale = wanted.narrow(whole), head.is_stale(now, id)
+            rows, stale = wanted.narrow(whole), head.reads.is_stale(now, id)
             if rows is None:
                 continue
             shown.add(id)
@@ -94,7 +94,7 @@ def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Calla
                     held[cloud, node.gpu_model or ""].append(node)
             broken += _broken(cloud, rows, stale)
             short += (group for group in _short(head, whole, stale) if group.group in rows.groups)
-        incidents += sum(open.cluster_id in shown for open in head.incidents)
+        incidents += sum(open.cluster_id in shown for open in head.health.incidents)
         nodes = sum(len(rows.nodes) for rows in snapshot.values())
         scopes.append(_scope_status(head, now, len(snapshot), nodes, configured(head.where)))
     gpus = [
@@ -120,7 +120,7 @@ def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Calla
     )
 
 
-def _broken(cloud: str, rows: ClusterRows, stale: bool) -> Iterator[Broken]:
+def _broken(cloud: str, rows: PackedCluster, stale: bool) -> Iterator[Broken]:
     broken = partial(Broken, cloud=cloud, cluster_name=rows.cluster.name, stale=stale)
     failed = [rows.cluster.record()] if rows.cluster.state == "failed" else []
     nodes = [node.record() for node in rows.nodes.values() if node.state == "failed"]
@@ -132,9 +132,9 @@ def _broken(cloud: str, rows: ClusterRows, stale: bool) -> Iterator[Broken]:
         )
 
 
-def _short(head: Head, rows: ClusterRows, stale: bool) -> Iterator[Short]:
+def _short(head: Head, rows: PackedCluster, stale: bool) -> Iterator[Short]:
     ready = Counter(node.group for node in rows.nodes.values() if node.state == "ready")
-    alerting = {alert.subject for alert in head.alerts if alert.name == "group.short"}
+    alerting = {alert.subject for alert in head.health.alerts if alert.name == "group.short"}
     for name, group in rows.groups.items():
         if ready[name] < (group.desired_nodes or 0) and "terminating" not in (
             rows.cluster.state,
@@ -154,12 +154,12 @@ def _short(head: Head, rows: ClusterRows, stale: bool) -> Iterator[Short]:
 def _scope_status(head: Head, now: datetime, clusters: int, nodes: int, configured: bool) -> ScopeStatus:
     return ScopeStatus(
         scope=head.scope,
-        read_at=head.listing.read_at,
-        stale=any(head.is_stale(now, id) for id in (None, *head.clusters)),
+        read_at=head.reads.listing.read_at,
+        stale=any(head.reads.is_stale(now, id) for id in (None, *head.reads.clusters)),
         clusters=clusters,
         nodes=nodes,
-        unpublished=head.backlog,
+        unpublished=head.unpublished,
         configured=configured,
-        errors=list(head.errors),
-        warnings=list(head.warnings),
+        errors=list(head.reads.errors),
+        warnings=list(head.reads.warnings),
     )

@@ -4,19 +4,19 @@ import gzip
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from io import BytesIO
 from typing import TypeVar
 
+from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
+
 from gpufleet.errors import StoreError
-from gpufleet_schemas.base import Model
+from gpufleet.model.change_set import FORMAT, Versioned
+from gpufleet.model.head import Head
+from gpufleet.store.layout import CommitName
 
-FORMAT = 1
-"""Raise it for any change that an older version would misread, or lose by rewriting a head."""
-
-
-class Versioned(Model):
-    format: int
-
+_HEAD_PARTS = ("chain", "reads", "health")
 
 V = TypeVar("V", bound=Versioned)
 
@@ -40,6 +40,37 @@ def decode(model: type[V], document: bytes, address: str) -> V:
                 f"{address} is in format {found}, and this gpufleet reads up to {FORMAT}. Upgrade gpufleet."
             )
         return model.model_validate_json(document)
+
+
+def encode_head(head: Head) -> bytes:
+    """A head is stored flat, so that a subscriber finds its `snapshot` at the top."""
+    fields = _head_adapter().dump_python(head, mode="json")
+    parts = [fields.pop(name) for name in _HEAD_PARTS]
+    return to_json({"format": FORMAT} | fields | {key: part[key] for part in parts for key in part})
+
+
+def decode_head(document: bytes, address: str) -> Head:
+    decode(Versioned, document, address)
+    with refusing_corruption(address):
+        fields = from_json(document)
+        head = _head_adapter().validate_python(fields | dict.fromkeys(_HEAD_PARTS, fields))
+        # A head has no checksum, and one that lost a field could pass for a first run's.
+        chain = head.chain
+        keys = (chain.change_set, chain.snapshot, chain.baseline)
+        last, snapshot, baseline = (CommitName.parse(key).sequence if key else 0 for key in keys)
+        if not (
+            chain.sequence == last >= snapshot >= baseline
+            and bool(snapshot) == bool(baseline)
+            and bool(chain.sequence) >= bool(chain.last_event) >= bool(baseline)
+            and head.unpublished >= 0
+        ):
+            raise ValueError("its keys and counters contradict each other")
+    return head
+
+
+@cache
+def _head_adapter() -> TypeAdapter[Head]:
+    return TypeAdapter(Head)
 
 
 def pack(header: Versioned, lines: Iterable[bytes]) -> bytes:

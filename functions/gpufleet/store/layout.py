@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 
 HEADS = "heads/"
 SNAPSHOTS = "snapshots/"

@@ -5,15 +5,15 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpufleet.errors import StoreError
+from gpufleet.model.change_set import ChangeSet, ChangeSetHeader, Versioned
+from gpufleet.model.head import Head
+from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import Snapshot, SnapshotHeader, from_lines
 from gpufleet.store import layout
-from gpufleet.store.change_set import ChangeSet, ChangeSetHeader
-from gpufleet.store.formats import FORMAT, Versioned, decode, refusing_corruption, unpack
-from gpufleet.store.head import Head
+from gpufleet.store.formats import decode, decode_head, encode_head, refusing_corruption, unpack
 from gpufleet.store.layout import CommitName
 from gpufleet.store.objects import Objects, Stored
-from gpufleet.store.scope import Scope
-from gpufleet.store.snapshot import Snapshot, SnapshotHeader, from_lines
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 from gpufleet_schemas.base import Time
 
 _READ_AHEAD = 256
@@ -41,7 +41,7 @@ class Ledger:
         key = layout.head_key(scope)
         stored = self.objects.get(key)
         if stored is None:
-            return HeadAt(Head(format=FORMAT, scope=str(scope)), None)
+            return HeadAt(Head(str(scope)), None)
         return HeadAt(self._decode_head(key, stored), stored.version)
 
     def scopes(self) -> list[Scope]:
@@ -52,7 +52,7 @@ class Ledger:
         return run_each(lambda scope: self.head(scope).head, self.scopes())
 
     def swap_head(self, head: Head, version: str | None) -> str | None:
-        return self.objects.swap(layout.head_key(head.where), head.model_dump_json().encode(), version)
+        return self.objects.swap(layout.head_key(head.where), encode_head(head), version)
 
     def snapshot_lines(self, key: str) -> tuple[SnapshotHeader, list[bytes]]:
         header, lines = unpack(SnapshotHeader, self._committed(key), self.objects.address(key))
@@ -60,10 +60,10 @@ class Ledger:
         return header, lines
 
     def snapshot(self, head: Head) -> Snapshot:
-        if head.snapshot is None:
+        if head.chain.snapshot is None:
             return {}
-        lines = self.snapshot_lines(head.snapshot)[1]
-        with refusing_corruption(self.objects.address(head.snapshot)):
+        lines = self.snapshot_lines(head.chain.snapshot)[1]
+        with refusing_corruption(self.objects.address(head.chain.snapshot)):
             return from_lines(lines)
 
     def change_set(self, key: str) -> ChangeSet:
@@ -89,7 +89,7 @@ class Ledger:
             return name.sequence > after and (since is None or name.time >= since.replace(microsecond=0))
 
         ahead: dict[str, Stored | None] = {}
-        key, steps = head.change_set, 0
+        key, steps = head.chain.change_set, 0
         while key and wanted(key):
             # Most walks are a step or two; a longer one is worth fetching in parallel.
             if key not in ahead and steps >= 2:
@@ -112,7 +112,7 @@ class Ledger:
         return [entry.key for entry in entries if entry.key.endswith(".jsonl.gz")]
 
     def _decode_head(self, key: str, stored: Stored) -> Head:
-        head = decode(Head, stored.body, self.objects.address(key))
+        head = decode_head(stored.body, self.objects.address(key))
         self._expect(key, key == f"{layout.HEADS}{head.scope}.json", f"it is the head of {head.scope}")
         self._expect(key, bool(head.run_id), "it names no run")
         return head

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gpufleet.aws_clients import own_client
 from gpufleet.errors import StoreError
 from gpufleet.store.objects import Entry, Objects, Stored, bucket_and_prefix
+from gpufleet.support.aws import own_client
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -47,7 +47,9 @@ class S3Objects(Objects):
         with self._explained("write", key):
             try:
                 if version is None:
+                    # Guard: a first head is written only if absent.
                     return put(Bucket=bucket, Key=full_key, Body=body, IfNoneMatch="*")["ETag"]
+                # Guard: the head swap is conditional.
                 return put(Bucket=bucket, Key=full_key, Body=body, IfMatch=version)["ETag"]
             except ClientError as error:
                 if _code(error) in _REFUSED:

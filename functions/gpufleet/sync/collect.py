@@ -2,101 +2,100 @@
 
 Guarantee 1: a cluster is in `read` only if every required call for it succeeded, and counts as absent only
 if a complete listing lacked it.
-Guarantee 2: pages are not a snapshot, so whatever is missing is looked for again at once, and is absent
-only if both looks missed it.
+Guarantee 2: pages are not a snapshot, so whatever is missing is listed again at once, and is absent only if
+both reads missed it.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from gpufleet.clouds.adapter import Listed, Reader
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import CloudError, Gone, as_cloud_error
-from gpufleet.clouds.source import Source
-from gpufleet.store.snapshot import ClusterRows, Snapshot
-from gpufleet.sync.identity import KnownRecords, keep_first_ids
-from gpufleet.sync.rows import rows_of
-from gpufleet.sync.settings import Settings
-from gpufleet.threads import start_each
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader
+from gpufleet.adapter.last_known import Known
+from gpufleet.adapter.source import Source
+from gpufleet.config.sync import Settings
+from gpufleet.model.observation import Observation, Unread
+from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, packed
+from gpufleet.reconcile.identity import keep_first_ids
+from gpufleet.support.failures import Gone, Malformed, as_cloud_error
+from gpufleet.support.threads import start_each
+from gpufleet_schemas import Cluster, Group, Node
 
+R = TypeVar("R", Cluster, Group, Node)
+
+MAX_RECORD_BYTES = 1_000_000
+# An event may hold a record's columns three times (record, before, after), and must still fit the bus.
+MAX_COLUMN_BYTES = 80_000
 _MAX_NAME_CHARACTERS = 200
 
 
-class Unread(NamedTuple):
-    name: str | None
-    error: CloudError
-
-
-@dataclass
-class Collected:
-    error: CloudError | None = None
-    """Why the scope's clusters could not be listed. Nothing else is then known."""
-    read: Snapshot = field(default_factory=dict)
-    unread: dict[str, Unread] = field(default_factory=dict)
-    excluded: set[str] = field(default_factory=set)
-    """Clusters that the config leaves out."""
-    dead: set[str] = field(default_factory=set)
-    """Clusters and nodes that the cloud lists as deleted."""
-    warnings: list[str] = field(default_factory=list)
-    described_through: datetime | None = None
-    undescribed: tuple[str, ...] | None = None
-
-
-class _Look(NamedTuple):
-    rows: ClusterRows
+class _Read(NamedTuple):
+    held: PackedCluster
     dead_nodes: frozenset[str]
 
 
-_Reads = list[tuple[Listed, Future[_Look | None]]]
+_Listing = tuple[Reader, list[Listed]]
+_Started = list[tuple[Listed, Future[_Read | None]]]
 
 
 class Collector:
+    """Makes one observation of one scope."""
+
     def __init__(
-        self, open_reader: Callable[[], Reader], sources: Sequence[Source], calls: Calls, settings: Settings
+        self, open_reader: Callable[[], Reader], sources: Sequence[Source], caller: Caller, settings: Settings
     ) -> None:
-        self._open_reader = open_reader
-        self._second_reader = cache(open_reader)
-        self._sources = sources
-        self._calls = calls
-        self._settings = settings
-        self._found = Collected()
-        # Started now, so that it overlaps the loading of the last snapshot.
-        self.first_listing = calls.start(self._list)
+        self._open_reader, self._second_reader = open_reader, cache(open_reader)
+        self._sources, self._caller, self._settings = sources, caller, settings
+        self._read: dict[str, PackedCluster] = {}
+        self._unread: dict[str, Unread] = {}
+        self._excluded: set[str] = set()
+        self._dead: set[str] = set()
 
-    def collect(self, previous: Snapshot) -> Collected:
-        """No second look waits for another cluster's read, which may hang until the deadline."""
-        found = self._found
+    def collect(self, load_previous: Callable[[], Snapshot]) -> tuple[Snapshot, Observation]:
+        """The last snapshot, which is loaded while the first listing is under way, and the observation."""
+        first_listing = self._caller.start(self._list)
         try:
-            reader, listing = self._calls.result(self.first_listing)
+            previous = load_previous()
+        finally:
+            # A process that exits while a thread is inside an SDK's native code may abort.
+            wait([first_listing], self._caller.remaining)
+        return previous, self._observe(first_listing, previous)
+
+    def _observe(self, first_listing: Future[_Listing], previous: Snapshot) -> Observation:
+        try:
+            reader, listing = self._caller.result(first_listing)
         except Exception as error:
-            return Collected(error=as_cloud_error(error))
-        reads = self._start_reads(reader, self._live(listing), previous)
+            # Guard: a failed listing proves nothing.
+            return Observation(error=as_cloud_error(error))
+        # No second listing waits for another cluster's read, which may hang until the deadline.
+        started = self._start_reads(reader, self._live(listing), previous)
         unlisted = previous.keys() - {listed.id for listed in listing}
-        self._finish(reads + self._list_again({id: previous[id].cluster.name for id in unlisted}, previous))
+        self._finish(started + self._list_again({id: previous[id].cluster.name for id in unlisted}, previous))
 
-        vanished = [id for id, unread in found.unread.items() if isinstance(unread.error, Gone)]
-        self._finish(self._list_again({id: found.unread.pop(id).name for id in vanished}, previous))
-        found.read = keep_first_ids(previous, found.read)
-        return found
+        vanished = [id for id, unread in self._unread.items() if isinstance(unread.error, Gone)]
+        self._finish(self._list_again({id: self._unread.pop(id).name for id in vanished}, previous))
+        return Observation(
+            None, keep_first_ids(previous, self._read), self._unread, self._excluded, self._dead
+        )
 
-    def _list(self) -> tuple[Reader, list[Listed]]:
+    def _list(self) -> _Listing:
         reader = self._open_reader()
         return reader, reader.list_clusters()
 
     def _live(self, listing: list[Listed]) -> list[Listed]:
-        self._found.dead.update(listed.id for listed in listing if listed.dead)
+        self._dead.update(listed.id for listed in listing if listed.dead)
         return list({listed.id: listed for listed in listing if not listed.dead}.values())
 
-    def _list_again(self, names: dict[str, str | None], previous: Snapshot) -> _Reads:
+    def _list_again(self, names: Mapping[str, str | None], previous: Snapshot) -> _Started:
         """Starts reading those of these clusters, given by id, that a second listing has."""
+        # Guard: a missing cluster is listed again.
         if not names:
             return []
         try:
-            reader, listing = self._calls.result(self._calls.start(self._list))
+            reader, listing = self._caller.result(self._caller.start(self._list))
         except Exception as error:
             for id, name in names.items():
                 self._fail(id, name, error)
@@ -104,55 +103,88 @@ class Collector:
         back = [listed for listed in self._live(listing) if listed.id in names]
         return self._start_reads(reader, back, previous) if back else []
 
-    def _start_reads(self, reader: Reader, clusters: list[Listed], previous: Snapshot) -> _Reads:
-        known = KnownRecords(previous)
+    def _start_reads(self, reader: Reader, clusters: list[Listed], previous: Snapshot) -> _Started:
+        known = Known(previous)
 
-        def read(listed: Listed) -> _Look | None:
+        def read(listed: Listed) -> _Read | None:
             if not any(reader.selects(listed, source) for source in self._sources):
                 return None
-            before, first = previous.get(listed.id), self._look(reader, listed, known)
+            before, first = previous.get(listed.id), self._read_once(reader, listed, known)
+            # Guard: a missing node is listed again.
             if before is None or not _lacks_some(first, before):
                 return first
-            latest = KnownRecords({listed.id: _laid_over(before, first.rows)}, behind=known)
-            return _seen_in_either(first, self._look(self._second_reader(), listed, latest))
+            latest = Known({listed.id: _laid_over(before, first.held)}, behind=known)
+            return _seen_in_either(first, self._read_once(self._second_reader(), listed, latest))
 
-        return list(zip(clusters, start_each(read, clusters, self._calls.concurrency), strict=True))
+        return list(zip(clusters, start_each(read, clusters, self._caller.concurrency), strict=True))
 
-    def _look(self, reader: Reader, listed: Listed, known: KnownRecords) -> _Look:
+    def _read_once(self, reader: Reader, listed: Listed, known: Known) -> _Read:
         read = reader.read_cluster(listed, known)
-        return _Look(rows_of(read, self._settings), read.dead_nodes)
+        return _Read(pack_cluster(read, self._settings), read.dead_nodes)
 
-    def _finish(self, reads: _Reads) -> None:
-        for listed, future in reads:
+    def _finish(self, started: _Started) -> None:
+        for listed, future in started:
             try:
-                look = self._calls.result(future)
+                read = self._caller.result(future)
             except Exception as error:
                 self._fail(listed.id, listed.name, error)
                 continue
-            if look is None:
-                self._found.excluded.add(listed.id)
+            if read is None:
+                self._excluded.add(listed.id)
             else:
-                self._found.read[listed.id] = look.rows
-                self._found.dead |= look.dead_nodes
+                self._read[listed.id] = read.held
+                self._dead |= read.dead_nodes
 
     def _fail(self, id: str, name: object, error: Exception) -> None:
         # The name goes into the head, and may be the very thing that no record would accept.
         sound = name[:_MAX_NAME_CHARACTERS] if isinstance(name, str) and name.isprintable() else None
-        self._found.unread[id] = Unread(sound, as_cloud_error(error))
+        self._unread[id] = Unread(sound, as_cloud_error(error))
 
 
-def _lacks_some(look: _Look, before: ClusterRows) -> bool:
+def _lacks_some(read: _Read, before: PackedCluster) -> bool:
     id = before.cluster.id
-    seen = keep_first_ids({id: before}, {id: look.rows})[id].nodes.keys() | look.dead_nodes
-    return not (before.nodes.keys() <= seen and before.groups.keys() <= look.rows.groups.keys())
+    seen = keep_first_ids({id: before}, {id: read.held})[id].nodes.keys() | read.dead_nodes
+    return not (before.nodes.keys() <= seen and before.groups.keys() <= read.held.groups.keys())
 
 
-def _laid_over(older: ClusterRows, newer: ClusterRows) -> ClusterRows:
-    return ClusterRows(newer.cluster, older.groups | newer.groups, older.nodes | newer.nodes)
+def _laid_over(older: PackedCluster, newer: PackedCluster) -> PackedCluster:
+    return PackedCluster(newer.cluster, {**older.groups, **newer.groups}, {**older.nodes, **newer.nodes})
 
 
-def _seen_in_either(first: _Look, second: _Look) -> _Look:
+def _seen_in_either(first: _Read, second: _Read) -> _Read:
     dead = first.dead_nodes | second.dead_nodes
-    machines = {node.instance_id for node in second.rows.nodes.values() if node.instance_id}
-    others = {id: n for id, n in first.rows.nodes.items() if id not in dead and n.instance_id not in machines}
-    return _Look(_laid_over(replace(first.rows, nodes=others), second.rows), dead)
+    machines = {node.instance_id for node in second.held.nodes.values() if node.instance_id}
+    # Guard: a node that either read saw is kept.
+    others = {id: n for id, n in first.held.nodes.items() if id not in dead and n.instance_id not in machines}
+    return _Read(_laid_over(replace(first.held, nodes=others), second.held), dead)
+
+
+def pack_cluster(read: ClusterRead, settings: Settings) -> PackedCluster:
+    """What an adapter read, with what the config adds to it: owners and declared sizes."""
+    cluster = read.cluster.model_copy(update={"owner": settings.owner_in(read.cluster.labels)})
+    groups = {}
+    for group in read.groups:
+        if (size := settings.declared_size(cluster, group)) is not None:
+            group = group.model_copy(update={"desired_nodes": size})
+        groups[group.name] = _within_limits(group)
+    nodes = {node.id: pack_node(node, cluster.owner, settings) for node in read.nodes}
+    return PackedCluster(_within_limits(cluster), groups, nodes)
+
+
+def pack_node(node: Node, cluster_owner: str | None, settings: Settings) -> Packed[Node]:
+    owner = settings.owner_in(node.labels) or cluster_owner
+    return _within_limits(node if owner == node.owner else node.model_copy(update={"owner": owner}))
+
+
+def _within_limits(record: R) -> Packed[R]:
+    result = packed(record)
+    if len(result.line) > MAX_COLUMN_BYTES and (
+        len(result.line) > MAX_RECORD_BYTES
+        or len(record.model_dump_json(exclude={"details"}).encode()) > MAX_COLUMN_BYTES
+    ):
+        raise Malformed(
+            f"{record.id[:200]} is {len(result.line):,} bytes; the limit is {MAX_COLUMN_BYTES:,}, "
+            f"or {MAX_RECORD_BYTES:,} with details",
+            advice="Shorten its labels.",
+        )
+    return result

@@ -5,14 +5,17 @@ overwrites a newer one. A writer that loses discards its fetch and never rebases
 unreachable, for compaction to delete: it may have won without learning so.
 """
 
+from dataclasses import replace
+
 from gpufleet.errors import StoreError
-from gpufleet.store.formats import FORMAT, pack
+from gpufleet.model.change_set import FORMAT
+from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import SnapshotHeader, to_lines
+from gpufleet.reconcile import Commit
+from gpufleet.store.formats import pack
 from gpufleet.store.layout import CHANGES, sequence_prefix
 from gpufleet.store.ledger import HeadAt, Ledger
-from gpufleet.store.scope import Scope
-from gpufleet.store.snapshot import SnapshotHeader, to_lines
-from gpufleet.sync.reconcile import Commit
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 
 _SWAP_ATTEMPTS = 4
 
@@ -35,20 +38,23 @@ def starting_head(ledger: Ledger, scope: Scope) -> HeadAt:
 
 def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool) -> HeadAt:
     """The head in force afterwards. It is this commit's only if it has this commit's `run_id`."""
+    # Guard: a failed write stops the commit.
     run_each(lambda item: ledger.objects.put(*item), _new_objects(commit))
     current, failure = start, None
     for _ in range(_SWAP_ATTEMPTS):
         cursor = current.head.published_through
         if cursor is None and has_bus:
-            cursor = start.head.last_event  # what happened before there was a bus is no backlog
-        head = commit.head.model_copy(update={"published_through": cursor})
+            cursor = start.head.chain.last_event  # what happened before there was a bus is no backlog
+        head = replace(commit.head, published_through=cursor)
         try:
             if version := ledger.swap_head(head, current.version):
                 return HeadAt(head, version)
         except StoreError as error:
             failure = error
         current = ledger.head(head.where)
+        # Guard: a loser does not swap again.
         if current.head.run_id != start.head.run_id:
+            # Guard: only a winner publishes its events.
             return current  # this write landed unacknowledged, or another sync won
         # No one has committed: a publisher moved the cursor, or the write did not get through.
     raise failure or StoreError(f"the head of {start.head.scope} refused {_SWAP_ATTEMPTS} writes in a row")
@@ -56,19 +62,17 @@ def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool
 
 def _new_objects(commit: Commit) -> list[tuple[str, bytes]]:
     head, change_set, objects = commit.head, commit.change_set, []
-    if change_set and head.change_set:
-        objects.append(
-            (head.change_set, pack(change_set, (e.model_dump_json().encode() for e in commit.events)))
-        )
-    if change_set and head.snapshot and commit.snapshot_is_new:
+    if change_set and head.chain.change_set:
+        objects.append((head.chain.change_set, pack(change_set, (event.line for event in commit.events))))
+    if change_set and head.chain.snapshot and commit.snapshot_is_new:
         lines = to_lines(commit.snapshot)
         header = SnapshotHeader(
             format=FORMAT,
             scope=head.scope,
-            sequence=head.sequence,
+            sequence=head.chain.sequence,
             time=change_set.time,
-            last_event=head.last_event,
+            last_event=head.chain.last_event,
             records=len(lines),
         )
-        objects.append((head.snapshot, pack(header, lines)))
+        objects.append((head.chain.snapshot, pack(header, lines)))
     return objects

@@ -4,19 +4,20 @@ It runs after all listings, so throttling or the deadline can only delay details
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import cache
 
-from gpufleet.clouds.adapter import Reader
-from gpufleet.clouds.calls import Call, Calls
-from gpufleet.clouds.errors import Denied, Gone, as_cloud_error
-from gpufleet.store.head import Head
-from gpufleet.store.snapshot import Row, Snapshot, nodes_by_id, row_of
-from gpufleet.sync.collect import Collected
-from gpufleet.sync.rows import node_row
-from gpufleet.sync.settings import Settings
-from gpufleet.threads import start_each
+from gpufleet.adapter.caller import Caller, Operation
+from gpufleet.adapter.interface import Reader
+from gpufleet.config.sync import Settings
+from gpufleet.model.head import Reads
+from gpufleet.model.observation import Observation
+from gpufleet.model.snapshot import Packed, Snapshot, nodes_by_id, packed, with_nodes
+from gpufleet.support.failures import Denied, Gone, as_cloud_error
+from gpufleet.support.threads import start_each
+from gpufleet.sync.collect import pack_node
 from gpufleet_schemas import Node
 
 _DAY = 86_400
@@ -26,72 +27,71 @@ _MAX_FAILURES = 16
 
 class Describer:
     def __init__(
-        self, open_reader: Callable[[], Reader], call: Call, calls: Calls, settings: Settings
+        self, open_reader: Callable[[], Reader], operation: Operation, caller: Caller, settings: Settings
     ) -> None:
-        self._open_reader, self._call, self._calls, self._settings = open_reader, call, calls, settings
+        self._reader, self._operation = cache(open_reader), operation
+        self._caller, self._settings = caller, settings
         self._refused_clusters: set[str] = set()
         self._failures: list[Exception] = []
 
-    def fill_in(self, found: Collected, previous: Snapshot, head: Head, now: datetime) -> None:
-        name, through = self._call.name, head.described_through or now
+    def filled_in(self, found: Observation, previous: Snapshot, last: Reads, now: datetime) -> Observation:
+        name, through = self._operation.name, last.described_through or now
         nodes = [node for node in nodes_by_id(found.read).values() if node.instance_id]
-        owed = {*head.undescribed, *(node.id for node in nodes if name in node.pending)}
+        urgent = {*last.undescribed, *(node.id for node in nodes if name in node.pending)}
         turns = {node.id: turn for node in nodes if (turn := _last_turn(node.id, now)) > through}
-        due = [node for node in nodes if node.id in owed or node.id in turns]
-        due.sort(key=lambda node: (node.id not in owed, turns.get(node.id, now)))
-        missed = self.describe(found.read, due)
+        due = [node for node in nodes if node.id in urgent or node.id in turns]
+        due.sort(key=lambda node: (node.id not in urgent, turns.get(node.id, now)))
+        described = self.describe(found.read, due)
 
-        old, changed = nodes_by_id(previous), []
-        for node in missed:
-            before = old.get(node.id)
-            if before and before.instance_id == node.instance_id and name not in before.pending:
-                # The head remembers the debt. On the record, paying it would be a change with nothing new.
-                changed.append(node.id)
-                pending = tuple(call for call in node.pending if call != name)
-                found.read[node.cluster_id].nodes[node.id] = row_of(
-                    node.record().model_copy(update={"pending": pending})
-                )
-        found.undescribed = (
-            *changed,
-            *(id for id in head.undescribed if id in old and old[id].cluster_id in found.unread),
+        # A machine that has been described before is noted in the head, not marked pending. Otherwise its
+        # record would change twice, with an event each time, although nothing about it is new.
+        old = nodes_by_id(previous)
+        postponed = [
+            packed(node.record().model_copy(update={"pending": tuple(p for p in node.pending if p != name)}))
+            for node in due
+            if node.id not in described and _was_described(old.get(node.id), node, name)
+        ]
+        unread = (id for id in last.undescribed if id in old and old[id].cluster_id in found.unread)
+        return replace(
+            found,
+            read=with_nodes(found.read, [*described.values(), *postponed]),
+            undescribed=(*(node.id for node in postponed), *unread),
+            described_through=now,
         )
-        found.described_through = now
 
-    def describe(self, read: Snapshot, due: list[Row[Node]]) -> list[Row[Node]]:
-        """Update `read`, and return the nodes that could not be described."""
-        calls, missed = self._calls, []
-        reader = cache(self._open_reader)
+    def describe(self, read: Snapshot, due: Sequence[Packed[Node]]) -> Mapping[str, Packed[Node]]:
+        """The nodes that could be described, by id."""
 
-        def describe_one(node: Row[Node]) -> Row[Node] | None:
-            if (described := self._ask(reader, node)) is None:
-                return None
-            return node_row(described, read[node.cluster_id].cluster.owner, self._settings)
+        def describe_one(node: Packed[Node]) -> Packed[Node] | None:
+            record = self._ask(node)
+            return pack_node(record, read[node.cluster_id].cluster.owner, self._settings) if record else None
 
-        for node, future in zip(due, start_each(describe_one, due, calls.concurrency), strict=True):
+        described = {}
+        for future in start_each(describe_one, due, self._caller.concurrency):
             try:
-                row = calls.result(future)
+                if (node := self._caller.result(future)) and self._operation.name not in node.pending:
+                    described[node.id] = node
             except Exception as error:
-                calls.warn(self._call, as_cloud_error(error))
-                row = None
-            if row and self._call.name not in row.pending:
-                read[node.cluster_id].nodes[node.id] = row
-            else:
-                missed.append(node)
-        return missed
+                self._caller.warn(self._operation, as_cloud_error(error))
+        return described
 
-    def _ask(self, reader: Callable[[], Reader], node: Row[Node]) -> Node | None:
+    def _ask(self, node: Packed[Node]) -> Node | None:
         if node.cluster_id in self._refused_clusters or len(self._failures) >= _MAX_FAILURES:
             return None
         try:
-            return reader().describe_node(node.record())
+            return self._reader().describe_node(node.record())
         except Gone:
-            return None  # it left since the listing, which the next sync will show
+            return None  # It left since the listing, which the next sync will show.
         except Denied:
             self._refused_clusters.add(node.cluster_id)
             raise
         except Exception as error:
             self._failures.append(error)
             raise
+
+
+def _was_described(before: Packed[Node] | None, node: Packed[Node], operation: str) -> bool:
+    return before is not None and before.instance_id == node.instance_id and operation not in before.pending
 
 
 def _last_turn(node_id: str, now: datetime) -> datetime:

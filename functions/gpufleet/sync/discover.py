@@ -9,17 +9,18 @@ from datetime import datetime, timedelta
 
 from pydantic import field_validator
 
-from gpufleet.clouds.adapter import Session
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.credentials import read_credentials
-from gpufleet.clouds.errors import CloudError, Gone, as_cloud_error
-from gpufleet.clouds.registry import cloud_named
-from gpufleet.clouds.source import Source
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.interface import Session
+from gpufleet.adapter.source import Source
+from gpufleet.clouds import cloud_named
 from gpufleet.errors import StoreError
-from gpufleet.store.formats import FORMAT, Versioned, decode
+from gpufleet.model.change_set import FORMAT, Versioned
+from gpufleet.model.scope import Scope
+from gpufleet.store.formats import decode
 from gpufleet.store.layout import discovery_key
 from gpufleet.store.ledger import Ledger
-from gpufleet.store.scope import Scope
+from gpufleet.support.failures import CloudError, Gone, as_cloud_error
+from gpufleet.support.secrets import read_secret
 from gpufleet_schemas.base import Names, Time
 
 DISCOVERY_INTERVAL = timedelta(hours=1)
@@ -62,7 +63,7 @@ class Sessions:
         self._lock = threading.Lock()
 
     def of(self, source: Source) -> Session:
-        secret = read_credentials(source.credentials) if source.credentials else None
+        secret = read_secret(source.credentials) if source.credentials else None
         key = source.fingerprint
         with self._lock:
             if key not in self._sessions or self._sessions[key][0] != secret:
@@ -73,7 +74,7 @@ class Sessions:
 def dropped_error(scope: Scope) -> CloudError:
     return Gone(
         "this source no longer leads to the scope; its records are kept",
-        call="discovery",
+        operation="discovery",
         advice=f"Restore the access, or end the scope with `gpufleet retire {scope}`.",
     )
 
@@ -87,10 +88,10 @@ def discover(
     known = decode(Discovery, stored.body, ledger.objects.address(key)) if stored else None
     if known and source.discovers and timedelta(0) <= now - known.time < DISCOVERY_INTERVAL:
         return _targets(known, source), None
-    calls = Calls(seconds)
+    caller = Caller(seconds, label=source.label)
     try:
         scopes = {
-            str(scope) for scope in calls.result(calls.start(lambda: sessions.of(source).scopes(calls)))
+            str(scope) for scope in caller.result(caller.start(lambda: sessions.of(source).scopes(caller)))
         }
     except Exception as error:
         return _targets(known, source) if known else [], as_cloud_error(error)
@@ -120,7 +121,7 @@ def _still_matters(ledger: Ledger, scope: Scope) -> bool:
         head = ledger.head(scope).head
     except StoreError:
         return True  # its sync will report this, and the source's other scopes go on
-    return head.ever_held_clusters and (not head.retired or head.backlog > 0)
+    return head.reads.ever_held_clusters and (not head.retired or head.unpublished > 0)
 
 
 def _targets(discovery: Discovery, source: Source) -> list[Target]:

@@ -2,37 +2,109 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from typing import Any, Literal
 
-from gpufleet.clouds.adapter import Reader
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import CloudError
-from gpufleet.clouds.registry import cloud_named
-from gpufleet.clouds.source import Source
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import Reader
+from gpufleet.adapter.source import Source
+from gpufleet.clouds import cloud_named
+from gpufleet.config.sync import Settings
+from gpufleet.delivery.bus import Bus
+from gpufleet.delivery.publish import publish
 from gpufleet.errors import StoreError
-from gpufleet.store.head import Head
+from gpufleet.model.change_set import PackedEvent
+from gpufleet.model.head import Head
+from gpufleet.model.observation import Observation, Run
+from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import Snapshot
+from gpufleet.reconcile import Commit, reconcile
+from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName
 from gpufleet.store.ledger import HeadAt, Ledger
-from gpufleet.store.scope import Scope
-from gpufleet.store.snapshot import Snapshot
-from gpufleet.sync.bus import Bus
-from gpufleet.sync.collect import Collected, Collector
+from gpufleet.support.failures import CloudError, as_bug
+from gpufleet.support.logs import logger
+from gpufleet.support.threads import run_each
+from gpufleet.sync.collect import Collector
 from gpufleet.sync.commit import starting_head, write_commit
 from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, merge
-from gpufleet.sync.publish import publish
-from gpufleet.sync.reconcile import Commit, Run, reconcile
-from gpufleet.sync.result import SyncResult
-from gpufleet.sync.settings import Settings
-from gpufleet.threads import run_each
+from gpufleet_schemas import Event
 
 # The rest of the deadline is for committing and publishing.
 _FETCH_SHARE = 0.85
 _DISCOVERY_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class SyncResult:
+    scope: str
+    outcome: Literal["synced", "partial", "failed", "superseded", "skipped"]
+    """`partial`: some clusters were unread. `superseded`: another sync won. `skipped`: not due."""
+    clusters: int = 0
+    nodes: int = 0
+    packed_events: Sequence[PackedEvent] = field(default=(), repr=False)
+    published: int = 0
+    unpublished: int = 0
+    errors: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    stale: bool = False
+    """A `sync.stale` alert is open."""
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    @cached_property
+    def events(self) -> tuple[Event, ...]:
+        """The events that this sync committed."""
+        return tuple(packed.event() for packed in self.packed_events)
+
+    def summary(self) -> dict[str, Any]:
+        """Its fields, with the events counted."""
+        names = Counter(packed.name for packed in self.packed_events)
+        shown = (
+            "scope",
+            "outcome",
+            "clusters",
+            "nodes",
+            "events",
+            "published",
+            "unpublished",
+            "errors",
+            "warnings",
+        )
+        values = vars(self) | {"events": names.total()}
+        rest = {"stale": self.stale, "seconds": round(self.seconds, 2), "event_names": names}
+        return {name: values[name] for name in shown} | rest
+
+
+def new_run(
+    settings: Settings, head: Head, now: datetime, store_address: str, discovered: bool = False
+) -> Run:
+    cloud = cloud_named(head.where.cloud)
+    # Guard: a scope's time never runs backwards.
+    began = max(now, head.time or now)
+    name = CommitName(head.where, head.chain.sequence + 1, began, os.urandom(8).hex())
+    return Run(
+        scope=name.scope,
+        id=name.run_id,
+        time=name.time,
+        interval=settings.interval,
+        idle_interval=settings.idle_interval if discovered else settings.interval,
+        shortfall_after=settings.shortfall_after,
+        shortfall_tolerance=settings.shortfall_tolerance,
+        supplies={operation.name: operation.supplies for operation in cloud.operations},
+        console_url=cloud.console_url,
+        store_address=store_address,
+        snapshot_key=name.key(SNAPSHOTS),
+        change_set_key=name.key(CHANGES),
+    )
 
 
 class Engine:
@@ -78,28 +150,31 @@ class Engine:
             head = self.ledger.head(target.scope).head
         except StoreError:
             return True  # its sync will report this
-        if head.ever_held_clusters or head.backlog or head.listing.error or head.listing.read_at is None:
+        if (
+            head.reads.ever_held_clusters
+            or head.unpublished
+            or head.reads.listing.error
+            or head.reads.listing.read_at is None
+        ):
             return True
-        waited = self.now() - head.listing.read_at
+        waited = self.now() - head.reads.listing.read_at
         return not timedelta(0) <= waited < self.settings.idle_interval - self.settings.interval / 2
 
     def sync(
-        self, target: Target, *, cue: datetime | None = None, seconds: float | None = None
+        self, target: Target, *, requested_at: datetime | None = None, seconds: float | None = None
     ) -> SyncResult:
-        """Sync a scope, unless a complete sync began after `cue`. `seconds` shortens the deadline."""
+        """Sync a scope, unless a complete sync began after `requested_at`. `seconds` cuts the deadline."""
         seconds = min(seconds or float("inf"), self.settings.deadline.total_seconds())
-        return self._reported(target.scope, seconds, partial(self._sync, target, cue, seconds))
+        return self._reported(target.scope, seconds, partial(self._sync, target, requested_at, seconds))
 
     def retire(self, scope: Scope, *, undo: bool = False) -> SyncResult:
         """Remove a scope's records and end its alerts, or let a retired one be synced again."""
 
         def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
             run, previous = self._run(start.head), self.ledger.snapshot(start.head)
-            found = Collected(excluded={*previous, *start.head.excluded})
+            found = Observation(excluded={*previous, *start.head.reads.excluded})
             commit = reconcile(run, start.head, previous, found)
-            at, result = self._commit(
-                start, replace(commit, head=commit.head.model_copy(update={"retired": not undo}))
-            )
+            at, result = self._commit(start, replace(commit, head=replace(commit.head, retired=not undo)))
             if at.head.retired == undo:
                 error = "a sync committed at the same moment, so nothing was changed. Run this again."
                 result = SyncResult(at.head.scope, "failed", errors=(error,))
@@ -107,38 +182,32 @@ class Engine:
 
         return self._reported(scope, self.settings.deadline.total_seconds(), work)
 
-    def reader_of(self, target: Target, calls: Calls) -> Callable[[], Reader]:
-        """Opens a fresh look at the scope each time it is called."""
+    def reader_of(self, target: Target, caller: Caller) -> Callable[[], Reader]:
+        """A function that opens a fresh reader of the scope each time it is called."""
         catalogue = Catalogue(target.scope.cloud, self.settings.machine_types)
         session = cache(lambda: self.sessions.of(target.sources[0]))
 
         def open_reader() -> Reader:
             if target.dropped:
                 raise dropped_error(target.scope)
-            return session().reader(target.scope, calls, catalogue)
+            return session().reader(target.scope, caller, catalogue)
 
         return open_reader
 
-    def _read(self, target: Target, run: Run, head: Head, seconds: float) -> tuple[Snapshot, Collected]:
+    def _read(self, target: Target, run: Run, head: Head, seconds: float) -> tuple[Snapshot, Observation]:
         """The last snapshot, and what the cloud says now."""
-        calls = Calls(seconds * _FETCH_SHARE, run.cloud.concurrency)
-        open_reader = self.reader_of(target, calls)
-        collector = Collector(open_reader, target.sources, calls, self.settings)
-        try:
-            previous = self.ledger.snapshot(head)
-        finally:
-            # A process that exits while a thread is inside an SDK's native code may abort.
-            wait([collector.first_listing], calls.remaining)
-        found = collector.collect(previous)
-        if run.cloud.node_call and found.read:
-            Describer(open_reader, run.cloud.node_call, calls, self.settings).fill_in(
-                found, previous, head, run.time
-            )
-        found.warnings = sorted(calls.warnings.copy().values())
-        return previous, found
+        cloud = cloud_named(target.scope.cloud)
+        caller = Caller(seconds * _FETCH_SHARE, cloud.concurrency, head.scope)
+        open_reader = self.reader_of(target, caller)
+        collector = Collector(open_reader, target.sources, caller, self.settings)
+        previous, found = collector.collect(partial(self.ledger.snapshot, head))
+        if cloud.node_operation and found.read:
+            describer = Describer(open_reader, cloud.node_operation, caller, self.settings)
+            found = describer.filled_in(found, previous, head.reads, run.time)
+        return previous, replace(found, warnings=tuple(sorted(caller.warnings.copy().values())))
 
     def _sync(
-        self, target: Target, cue: datetime | None, seconds: float, start: HeadAt
+        self, target: Target, requested_at: datetime | None, seconds: float, start: HeadAt
     ) -> tuple[HeadAt, SyncResult]:
         head, run = start.head, self._run(start.head, target.discovered)
         if head.retired:
@@ -146,26 +215,19 @@ class Engine:
                 () if target.discovered or target.dropped else ("it is retired; take it out of the config.",)
             )
             return start, SyncResult(head.scope, "skipped", warnings=note)
-        if cue and head.complete_at and cue < head.complete_at <= self.now():
+        if requested_at and head.reads.complete_at and requested_at < head.reads.complete_at <= self.now():
             return start, SyncResult(head.scope, "skipped")
         previous, found = self._read(target, run, head, seconds)
+        # Guard: a sync builds on the head that it read before fetching.
         commit = reconcile(run, head, previous, found)
         at, result = self._commit(start, commit)
-        if errors := commit.head.errors:
+        if errors := commit.head.reads.errors:
             result = replace(result, outcome="failed" if found.error else "partial", errors=errors)
         return at, result
 
     def _run(self, head: Head, discovered: bool = False) -> Run:
-        now = self.now()
-        return Run(
-            cloud=cloud_named(head.where.cloud),
-            settings=self.settings,
-            id=os.urandom(8).hex(),
-            # A scope's time never runs backwards, even if the clock does.
-            time=max(now, head.time or now),
-            store_address=self.ledger.objects.address("").rstrip("/"),
-            discovered=discovered,
-        )
+        address = self.ledger.objects.address("").rstrip("/")
+        return new_run(self.settings, head, self.now(), address, discovered)
 
     def _commit(self, start: HeadAt, commit: Commit) -> tuple[HeadAt, SyncResult]:
         at = write_commit(self.ledger, start, commit, has_bus=self.bus is not None)
@@ -176,9 +238,9 @@ class Engine:
             at.head.scope,
             "synced",
             clusters=len(commit.snapshot),
-            nodes=sum(len(rows.nodes) for rows in commit.snapshot.values()),
-            events=tuple(commit.events),
-            warnings=at.head.warnings,
+            nodes=sum(len(held.nodes) for held in commit.snapshot.values()),
+            packed_events=commit.events,
+            warnings=at.head.reads.warnings,
         )
 
     def _reported(
@@ -191,9 +253,13 @@ class Engine:
             at, result = work(at)
         except StoreError as error:
             result = SyncResult(str(scope), "failed", errors=(str(error),))
+        except Exception as error:  # A bug that one scope meets must not stop the others.
+            result = SyncResult(str(scope), "failed", errors=(str(as_bug(error)),))
         if at and self.bus:
             sent, waiting, problem = publish(self.ledger, self.bus, at, began + seconds)
             unsent = (f"{waiting} events are unpublished and will be retried: {problem}",) if waiting else ()
             result = replace(result, published=sent, unpublished=waiting, errors=result.errors + unsent)
-        stale = at is not None and any(alert.name == "sync.stale" for alert in at.head.alerts)
-        return replace(result, stale=stale, seconds=time.monotonic() - began)
+        stale = at is not None and any(alert.name == "sync.stale" for alert in at.head.health.alerts)
+        result = replace(result, stale=stale, seconds=time.monotonic() - began)
+        logger.debug("%s sync: %s in %.2f s", scope, result.outcome, result.seconds)
+        return result

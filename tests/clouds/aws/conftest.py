@@ -1,9 +1,9 @@
 import pytest
 
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.aws import CLOUD
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_sim.aws import SERVER
 from gpufleet_sim.http import Reply
 
@@ -31,10 +31,10 @@ class Adapter:
         self.records = {}
 
     def scopes(self):
-        return self.session.scopes(Calls(10))
+        return self.session.scopes(Caller(10))
 
     def look(self, account="111122223333", region="us-east-1"):
-        self.calls = Calls(10)
+        self.calls = Caller(10)
         self.reader = self.session.reader(Scope("aws", account, region), self.calls, Catalogue("aws"))
         return self.reader.list_clusters()
 

@@ -5,8 +5,8 @@ import pytest
 
 from gpufleet.clouds.aws import CLOUD
 from gpufleet.clouds.aws.regions import HYPERPOD_REGIONS
-from gpufleet.clouds.errors import BadCredentials, Denied
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import BadCredentials, Denied
 from gpufleet_sim.world import CANARY
 
 USUAL, OTHER, THIRD = "111122223333", "444455556666", "777788889999"

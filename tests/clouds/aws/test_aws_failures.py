@@ -1,6 +1,6 @@
 import pytest
 
-from gpufleet.clouds.errors import Denied, Gone, Malformed, Unavailable
+from gpufleet.support.failures import Denied, Gone, Malformed, Unavailable
 from gpufleet_sim.http import Reply
 
 
@@ -35,7 +35,7 @@ def test_bad_replies_are_sorted_and_never_quoted(world, server, aws, call, reply
     server.canned[call] = reply
     with pytest.raises(kind) as raised:
         aws.read()
-    assert raised.value.call == call
+    assert raised.value.operation == call
     assert "private" not in str(raised.value)
 
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from gpufleet.clouds.aws import CLOUD
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 
 ARN = "arn:aws:iam::111122223333:role/read"
 MANY = [f"{n:012d}" for n in range(500)]
@@ -69,7 +69,9 @@ def grants(statements):
 def test_the_lambda_role_may_make_the_declared_reads_in_the_sources_regions_only():
     statements = CLOUD.role_statements(source())
     allowed = grants(statements)
-    assert allowed.keys() == {call.grant for call in CLOUD.calls_of(source())} - {"sts:GetCallerIdentity"}
+    assert allowed.keys() == {call.grant for call in CLOUD.operations_of(source())} - {
+        "sts:GetCallerIdentity"
+    }
     assert allowed["sagemaker:ListClusters"] == ["*"]
     assert allowed["sagemaker:ListTags"] == ["arn:aws:sagemaker:us-east-1:*:cluster/*"]
     assert all(s["Condition"] == {"StringEquals": {"aws:RequestedRegion": ["us-east-1"]}} for s in statements)
@@ -105,5 +107,7 @@ def test_declaring_the_cloud_imports_no_sdk():
 
 def test_the_docs_name_every_call_and_key():
     page = (Path(__file__).parents[3] / "docs/clouds/aws.md").read_text(encoding="utf-8")
-    names = [call.name for call in CLOUD.calls] + list(CLOUD.source_model.model_fields.keys() - {"cloud"})
+    names = [call.name for call in CLOUD.operations] + list(
+        CLOUD.source_model.model_fields.keys() - {"cloud"}
+    )
     assert [name for name in names if f"`{name}`" not in page] == []

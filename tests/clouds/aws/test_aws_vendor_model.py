@@ -9,7 +9,7 @@ import boto3
 import pytest
 from botocore.validate import ParamValidator
 
-from gpufleet.clouds.catalogue import Catalogue
+from gpufleet.adapter.catalogue import Catalogue
 
 CLUSTER_ARN = "arn:aws:sagemaker:us-east-1:111122223333:cluster/abcdefghijkl"
 # Money stays out of events, counts in use follow training jobs, and durations follow from the times.

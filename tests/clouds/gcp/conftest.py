@@ -1,7 +1,7 @@
 import pytest
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.gcp import CLOUD
 from gpufleet_sim.server import simulate
 
@@ -16,7 +16,7 @@ class Watcher:
         self.reads = []
 
     def scopes(self):
-        self.calls = Calls(10, CLOUD.concurrency)
+        self.calls = Caller(10, CLOUD.concurrency)
         return self.session.scopes(self.calls)
 
     def read_all(self):

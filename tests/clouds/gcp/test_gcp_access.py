@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from gpufleet.clouds.errors import BadCredentials, Malformed, Unavailable
 from gpufleet.clouds.gcp import CLOUD
 from gpufleet.clouds.gcp.identities import identity_of
+from gpufleet.support.failures import BadCredentials, Malformed, Unavailable
 from gpufleet_sim.gcp.tokens import PROVIDER, REFRESH_TOKEN, SERVICE_ACCOUNT, service_account_key
 from gpufleet_sim.world import CANARY
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpufleet.clouds.errors import Denied
+from gpufleet.support.failures import Denied
 from gpufleet_sim.http import Reply
 
 

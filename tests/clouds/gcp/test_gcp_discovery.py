@@ -1,6 +1,6 @@
 import pytest
 
-from gpufleet.clouds.errors import Denied
+from gpufleet.support.failures import Denied
 from gpufleet_sim.gcp.server import ORGANIZATION
 from gpufleet_sim.http import Reply
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import BadCredentials, Denied, Malformed, Unavailable
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.support.failures import BadCredentials, Denied, Malformed, Unavailable
 from gpufleet_sim.http import Reply
 
 
@@ -30,7 +30,7 @@ def test_a_reply_that_proves_nothing_is_an_error_not_an_empty_listing(
     google.replies[call] = reply
     with pytest.raises(error) as raised:
         watcher.read_all()
-    assert raised.value.call == call
+    assert raised.value.operation == call
     assert "html" not in str(raised.value)
 
 

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from gpufleet.clouds.gcp import CLOUD
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_sim.gcp.tokens import PROVIDER, SERVICE_ACCOUNT
 
 
@@ -68,7 +68,9 @@ def test_lambda_needs_a_secret_or_federation():
 @pytest.mark.parametrize("keys", [{"regions": "us-east5"}, {}, {"folders": "1"}, {"organizations": "2"}])
 def test_the_policy_grants_exactly_the_calls_of_the_source(keys):
     script = CLOUD.policy([source(**keys)])
-    assert [call for call in CLOUD.calls if call.grant in script] == list(CLOUD.calls_of(source(**keys)))
+    assert [call for call in CLOUD.operations if call.grant in script] == list(
+        CLOUD.operations_of(source(**keys))
+    )
 
 
 def test_the_policy_is_a_script_that_binds_the_federated_role_and_the_service_account():
@@ -99,5 +101,5 @@ def test_loading_the_declarations_imports_no_client_library():
 
 def test_the_docs_list_every_call_with_its_grant():
     lines = (Path(__file__).parents[3] / "docs/clouds/gcp.md").read_text().splitlines()
-    for call in CLOUD.calls:
+    for call in CLOUD.operations:
         assert any(f"`{call.name}`" in line and f"`{call.grant}`" in line for line in lines), call.name

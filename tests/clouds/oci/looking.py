@@ -1,10 +1,10 @@
 """Drives the adapter alone, remembering each look's records for the next as the core does."""
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import CloudError
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.oci import CLOUD
 from gpufleet.clouds.oci.source import OciSource
+from gpufleet.support.failures import CloudError
 from gpufleet_sim.world import HABITS
 
 COMPARTMENT = HABITS["oci"].account
@@ -21,7 +21,7 @@ class Looker:
         self.reads, self.errors = {}, {}
 
     def reader(self, seconds=10):
-        self.calls = Calls(seconds)
+        self.calls = Caller(seconds)
         return self.session.reader(self.session.scopes(self.calls)[0], self.calls, Catalogue("oci"))
 
     def look(self):

@@ -5,9 +5,9 @@ import json
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import BadCredentials, Denied
+from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.oci import CLOUD
+from gpufleet.support.failures import BadCredentials, Denied
 from gpufleet_sim.oci.clusters import TENANCY
 from gpufleet_sim.oci.server import USER
 from gpufleet_sim.oci.signatures import ApiKey
@@ -43,7 +43,7 @@ def write_config(path, key, profile="DEFAULT"):
 
 
 def scopes(server, **keys):
-    return Looker(server, **keys).session.scopes(Calls(10))
+    return Looker(server, **keys).session.scopes(Caller(10))
 
 
 def test_a_config_files_text_serves_as_the_secret(server, tmp_path):

@@ -10,7 +10,7 @@ from oci.regions import REGIONS
 from pydantic import ValidationError
 
 from gpufleet.clouds.oci import CLOUD
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_sim.oci.clusters import TENANCY, id_of
 from tests.clouds.oci.looking import COMPARTMENT, source_of
 

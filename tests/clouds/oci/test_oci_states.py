@@ -4,10 +4,10 @@ from datetime import timedelta
 
 import pytest
 
-from gpufleet.clouds.errors import Denied, Gone
 from gpufleet.clouds.oci import CLOUD
+from gpufleet.support.failures import Denied, Gone
 
-OPTIONAL = [call.name for call in CLOUD.calls if not call.required]
+OPTIONAL = [call.name for call in CLOUD.operations if not call.required]
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_a_call_that_first_answers_late_changes_only_what_it_supplies(world, ser
         "oci", "rack", 1, machine_type="BM.GPU.NEW.8", fabric={"fabricHealth": "UNHEALTHY"}
     )
     cluster.nodes[0].maintenance_at = world.now
-    (supplies,) = (declared.supplies for declared in CLOUD.calls if declared.name == call)
+    (supplies,) = (declared.supplies for declared in CLOUD.operations if declared.name == call)
 
     def records():
         read = looker.look()["rack"]

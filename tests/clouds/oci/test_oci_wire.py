@@ -8,12 +8,12 @@ from datetime import datetime
 import oci
 import pytest
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import Denied, Malformed, Throttled, Unavailable
+from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.oci import CLOUD
 from gpufleet.clouds.oci.clients import Clients, send
 from gpufleet.clouds.oci.filters import FIELDS, TAG_FIELDS
 from gpufleet.clouds.oci.profile import load_profile
+from gpufleet.support.failures import Denied, Malformed, Throttled, Unavailable
 from gpufleet_sim.http import Reply
 from gpufleet_sim.oci.clusters import id_of
 from gpufleet_sim.oci.server import OciServer
@@ -102,7 +102,9 @@ def test_every_reply_of_the_simulator_fits_the_sdks_model(world, server):
     looker = Looker(server, regions=[], subcompartments=True)
     assert CANARY not in repr(looker.look()) and CANARY in repr(server.replies)
     assert not looker.errors and not looker.calls.warnings
-    assert {call for call, _ in server.replies} == {call.name for call in CLOUD.calls} == set(REPLY_MODELS)
+    assert (
+        {call for call, _ in server.replies} == {call.name for call in CLOUD.operations} == set(REPLY_MODELS)
+    )
     for call, body in server.replies:
         check(body, REPLY_MODELS[call])
 
@@ -229,7 +231,7 @@ def test_captured_compartments_and_regions_become_scopes(server, captured):
     server.canned["ListRegionSubscriptions"] = [Reply(regions)]
     secret = json.dumps(json.loads(server.secret()) | {"tenancy": tenancy})
     looker = Looker(server, secret, compartments=tenancy, subcompartments=True, regions=[])
-    scopes = looker.session.scopes(Calls(10))
+    scopes = looker.session.scopes(Caller(10))
     active = {row["id"] for row in rows if row["lifecycleState"] == "ACTIVE"}
     assert {scope.account for scope in scopes} == {tenancy, *active}
     assert {scope.region for scope in scopes} == {row["regionName"] for row in regions}

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.yandex import CLOUD
 from gpufleet_sim.server import simulate
 
@@ -32,7 +32,7 @@ def read(connect):
     """Every cluster of a session's first scope."""
 
     def read(session=None, known=NOTHING_KNOWN, seconds=20):
-        session, calls = session or connect(), Calls(seconds)
+        session, calls = session or connect(), Caller(seconds)
         reader = session.reader(session.scopes(calls)[0], calls, Catalogue("yandex"))
         return calls.map(lambda listed: reader.read_cluster(listed, known), reader.list_clusters())
 

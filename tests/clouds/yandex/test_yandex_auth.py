@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from gpufleet.clouds.errors import BadCredentials, CloudError, Denied, Malformed, Unavailable
-from gpufleet.clouds.redaction import redact
+from gpufleet.support.failures import BadCredentials, CloudError, Denied, Malformed, Unavailable
+from gpufleet.support.redaction import redact
 from gpufleet_sim.world import CANARY
 from gpufleet_sim.yandex.federation import FederationServer
 from gpufleet_sim.yandex.iam import SERVICE_ACCOUNT

@@ -1,7 +1,7 @@
 import pytest
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import Denied
+from gpufleet.adapter.caller import Caller
+from gpufleet.support.failures import Denied
 from gpufleet_sim.yandex.server import CLOUD_ID, CloudResource
 
 USUAL = "b1gsimulated00000001"
@@ -11,7 +11,7 @@ USUAL = "b1gsimulated00000001"
 def discover(server, connect):
     lab = {"b1glab1": {"name": "vision"}, "b1glab2": {"name": "sandbox", "status": "PENDING_DELETION"}}
     server.clouds["b1gcloud2"] = CloudResource("research", "bpf2", lab)
-    return lambda **keys: [scope.account for scope in connect(**{"folders": []} | keys).scopes(Calls(5))]
+    return lambda **keys: [scope.account for scope in connect(**{"folders": []} | keys).scopes(Caller(5))]
 
 
 @pytest.mark.parametrize(

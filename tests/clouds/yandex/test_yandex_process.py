@@ -17,14 +17,14 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from yandex.cloud.compute.v1 import gpu_cluster_service_pb2, gpu_cluster_service_pb2_grpc
 
-from gpufleet.clouds.errors import Unavailable
+from gpufleet.support.failures import Unavailable
 
 LIST_CLUSTERS = """
 import json, sys
-from gpufleet.clouds.calls import Calls
+from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.yandex import CLOUD
 before = list(sys.modules)
-session, calls = CLOUD.connect(CLOUD.source_model(**json.loads(sys.argv[1])), sys.stdin.read()), Calls(20)
+session, calls = CLOUD.connect(CLOUD.source_model(**json.loads(sys.argv[1])), sys.stdin.read()), Caller(20)
 names = [each.name for each in session.reader(session.scopes(calls)[0], calls, None).list_clusters()]
 print(json.dumps({"names": names, "before": before, "after": list(sys.modules)}))
 """

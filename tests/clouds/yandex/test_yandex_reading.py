@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import Denied, Gone, Malformed, Unavailable
+from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.yandex.transport import MAX_REPLY_MIB
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Denied, Gone, Malformed, Unavailable
 from gpufleet_sim.world import CANARY
 
 FOLDER = "b1gsimulated00000001"
@@ -19,7 +19,7 @@ def test_a_sync_costs_one_call_per_folder_and_one_per_thousand_members(world, se
 
 
 def test_listed_folders_need_no_call_and_no_credentials(server, connect):
-    assert connect(secret=None).scopes(Calls(5)) == [Scope("yandex", FOLDER)]
+    assert connect(secret=None).scopes(Caller(5)) == [Scope("yandex", FOLDER)]
     assert not server.weather.calls
 
 

@@ -9,10 +9,10 @@ from google.protobuf.json_format import ParseDict
 from yandex.cloud.compute.v1.gpu_cluster_pb2 import GpuCluster
 from yandex.cloud.compute.v1.instance_pb2 import Instance
 
-from gpufleet.clouds.catalogue import Catalogue
+from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.yandex import CLOUD
 from gpufleet.clouds.yandex.normalize import normalize
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 
 # Secrets, settings of the metadata service and serial port, and what repeats another field.
 NOT_KEPT = re.compile(

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from pydantic_core import to_jsonable_python
 
-from gpufleet.store.formats import FORMAT
+from gpufleet.model.change_set import FORMAT
 from gpufleet_sim.backplane import Backplane
 from gpufleet_sim.environment import seal_this_process
 from gpufleet_sim.server import simulate

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote
 
-from gpufleet.clouds.adapter import Cloud, Session
+from gpufleet.adapter.caller import Operation
+from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.aws import permissions
 from gpufleet.clouds.aws.source import AwsSource
-from gpufleet.clouds.calls import Call
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_schemas import Cluster, Node
 
 
@@ -17,9 +17,9 @@ class Aws(Cloud[AwsSource]):
     title = "AWS SageMaker HyperPod"
     example: ClassVar = {"regions": ["us-east-1"]}
     source_model = AwsSource
-    calls = permissions.CALLS
+    operations = permissions.OPERATIONS
     concurrency = 48
-    node_call = permissions.DESCRIBE_NODE
+    node_operation = permissions.DESCRIBE_NODE
 
     def connect(self, source: AwsSource, secret: str | None) -> Session:
         from gpufleet.clouds.aws.session import AwsSession
@@ -40,7 +40,7 @@ class Aws(Cloud[AwsSource]):
         home = f"https://{scope.region}.console.aws.amazon.com/sagemaker/home?region={scope.region}"
         return f"{home}#/cluster-management" + (f"/{quote(name, safe='')}" if name else "")
 
-    def calls_of(self, source: AwsSource) -> tuple[Call, ...]:
+    def operations_of(self, source: AwsSource) -> tuple[Operation, ...]:
         made = {
             permissions.GET_CALLER_IDENTITY: not (
                 source.role and (source.named_accounts or source.organization)
@@ -48,7 +48,7 @@ class Aws(Cloud[AwsSource]):
             permissions.ASSUME_ROLE: bool(source.role),
             permissions.LIST_ACCOUNTS: source.organization,
         }
-        return tuple(call for call in self.calls if made.get(call, True))
+        return tuple(call for call in self.operations if made.get(call, True))
 
     def role_statements(self, source: AwsSource) -> list[dict[str, Any]]:
         return [] if source.credentials else permissions.caller_statements(source)

@@ -11,9 +11,9 @@ from botocore.config import Config
 from botocore.credentials import Credentials
 from botocore.loaders import create_loader
 
+from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Operation
 from gpufleet.clouds.aws.failures import sort_refusal
-from gpufleet.clouds.calls import CALL_TIMEOUT_SECONDS, Call
-from gpufleet.clouds.errors import BadCredentials, Malformed, Unavailable
+from gpufleet.support.failures import BadCredentials, Malformed, Unavailable
 
 Json = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Api:
         self._clients: dict[tuple[str, str], Any] = {}
         self._lock = threading.Lock()
 
-    def send(self, call: Call, region: str, keys: Credentials, params: Json) -> Json:
+    def send(self, call: Operation, region: str, keys: Credentials, params: Json) -> Json:
         service = call.grant.partition(":")[0]
         try:
             request = getattr(self._client(service, region), botocore.xform_name(call.name))
@@ -100,7 +100,7 @@ def _take_json_as_it_is(response_dict: Json, customized_response_dict: Json, **_
 
 
 def page_of(reply: Json, key: str) -> tuple[list[Json], str | None]:
-    items = reply[key]
+    items = reply.get(key)
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise Malformed(f"{key} is not a list of objects")
     return items, reply.get("NextToken")

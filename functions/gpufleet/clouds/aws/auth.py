@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
+from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.clouds.aws.api import Api, Json, SdkSession
 from gpufleet.clouds.aws.failures import ClosedRegion
 from gpufleet.clouds.aws.permissions import ASSUME_ROLE, GET_CALLER_IDENTITY
 from gpufleet.clouds.aws.source import AwsSource
-from gpufleet.clouds.calls import Call, Calls
-from gpufleet.clouds.errors import BadCredentials, Denied
-from gpufleet.clouds.redaction import never_show
+from gpufleet.support.failures import BadCredentials, Denied
+from gpufleet.support.redaction import never_show
 
 # The longest that a role may last when another role assumes it.
 ROLE_SECONDS = 3600
@@ -56,7 +56,7 @@ class Auth:
         self._leases: dict[str, _Lease] = {}
         self._locks: dict[str, threading.Lock] = {}
 
-    def send(self, call: Call, region: str, keys: Credentials, params: Json) -> Json:
+    def send(self, call: Operation, region: str, keys: Credentials, params: Json) -> Json:
         """One request. Keys that AWS refuses are dropped, so that the next request gets new ones."""
         try:
             return self._api.send(call, region, keys, params)
@@ -67,7 +67,7 @@ class Auth:
                     self._leases.pop(role, None)
             raise
 
-    def keys_for(self, account: str, calls: Calls) -> Credentials:
+    def keys_for(self, account: str, calls: Caller) -> Credentials:
         """Keys known to be the account's: another's would list other clusters, and so fake removals."""
         if role := self._source.role_in(account):
             keys, actual = self.assume(role, calls), role.split(":")[4]
@@ -96,7 +96,7 @@ class Auth:
                 self._own = _keys(*now[:3])
             return self._own
 
-    def account_of(self, keys: Credentials, calls: Calls) -> str:
+    def account_of(self, keys: Credentials, calls: Caller) -> str:
         """Asked once for each access key."""
         with self._lock("identity"):
             if self._identity is None or self._identity[0] != keys.access_key:
@@ -106,7 +106,7 @@ class Auth:
                 self._identity = (keys.access_key, account)
             return self._identity[1]
 
-    def assume(self, role: str, calls: Calls) -> Credentials:
+    def assume(self, role: str, calls: Caller) -> Credentials:
         with self._lock(role):
             lease = self._leases.get(role)
             # Wall time, since the monotonic clock stands still while a laptop sleeps.
@@ -130,7 +130,7 @@ class Auth:
             min(time.time() + RENEW_AFTER_SECONDS, given["Expiration"].timestamp() - 300),
         )
 
-    def _sts(self, call: Call, keys: Credentials, params: Json) -> Json:
+    def _sts(self, call: Operation, keys: Credentials, params: Json) -> Json:
         return self.send(call, self._source.home_region, keys, params)
 
     def _find_provider(self) -> Credentials:

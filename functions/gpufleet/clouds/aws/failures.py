@@ -7,7 +7,15 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from gpufleet.clouds.aws.regions import ALWAYS_ENABLED
-from gpufleet.clouds.errors import BadCredentials, CloudError, Denied, Gone, Malformed, Throttled, Unavailable
+from gpufleet.support.failures import (
+    BadCredentials,
+    CloudError,
+    Denied,
+    Gone,
+    Malformed,
+    Throttled,
+    Unavailable,
+)
 
 _THROTTLED = {"Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded"}
 _UNKNOWN_KEY = {"UnrecognizedClientException", "InvalidClientTokenId"}

@@ -1,14 +1,14 @@
 """SageMaker's calls for one account and region. Each returns whole replies, or raises."""
 
+from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.clouds.aws import permissions
 from gpufleet.clouds.aws.api import Json, page_of, paged
 from gpufleet.clouds.aws.auth import Auth
-from gpufleet.clouds.calls import Call, Calls
-from gpufleet.clouds.errors import Malformed
+from gpufleet.support.failures import Malformed
 
 
 class SageMaker:
-    def __init__(self, auth: Auth, account: str, region: str, calls: Calls) -> None:
+    def __init__(self, auth: Auth, account: str, region: str, calls: Caller) -> None:
         self._auth = auth
         self._account = account
         self._region = region
@@ -21,7 +21,7 @@ class SageMaker:
         reply = self._get(permissions.DESCRIBE_CLUSTER, ClusterName=arn)
         if reply.get("ClusterArn") != arn or not isinstance(reply.get("InstanceGroups"), list):
             raise Malformed(
-                "the reply does not describe this cluster", call=permissions.DESCRIBE_CLUSTER.name
+                "the reply does not describe this cluster", operation=permissions.DESCRIBE_CLUSTER.name
             )
         return reply
 
@@ -47,11 +47,11 @@ class SageMaker:
         servers = self._list(permissions.LIST_ULTRA_SERVERS, "UltraServers", ReservedCapacityArn=capacity_arn)
         return list({server["UltraServerId"]: server for server in servers}.values())
 
-    def _get(self, call: Call, **params: object) -> Json:
+    def _get(self, call: Operation, **params: object) -> Json:
         keys = self._auth.keys_for(self._account, self._calls)
         return self._calls.call(call, lambda: self._auth.send(call, self._region, keys, params))
 
-    def _list(self, call: Call, key: str, **params: object) -> list[Json]:
+    def _list(self, call: Operation, key: str, **params: object) -> list[Json]:
         keys = self._auth.keys_for(self._account, self._calls)
 
         def page(token: str | None) -> tuple[list[Json], str | None]:

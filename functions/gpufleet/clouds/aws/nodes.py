@@ -4,12 +4,11 @@ from datetime import datetime
 
 from pydantic import TypeAdapter
 
-from gpufleet.clouds.adapter import Known
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.last_known import Known, keep_supplied, mark_pending
 from gpufleet.clouds.aws.normalize import Json, renamed
 from gpufleet.clouds.aws.permissions import DESCRIBE_NODE, DESCRIBED_DETAILS, LIST_NODES
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import Malformed
-from gpufleet.clouds.unanswered import keep_supplied, mark_pending
+from gpufleet.support.failures import Malformed
 from gpufleet_schemas import Group, Node
 from gpufleet_schemas.base import Time
 from gpufleet_schemas.details.aws import AwsNode
@@ -39,7 +38,7 @@ def node_record(
     if key is None:
         if columns["state"] == "provisioning":
             return None  # it has no identity until its instance arrives
-        raise Malformed("a node has no id", call=LIST_NODES.name)
+        raise Malformed("a node has no id", operation=LIST_NODES.name)
     derived = {
         "id": f"{group.cluster_id}/nodes/{key}",
         "cluster_id": group.cluster_id,

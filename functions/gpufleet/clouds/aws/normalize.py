@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.aws.regions import partition_of
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.values import only
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group
 from gpufleet_schemas.details.aws import AwsCluster, AwsGroup
 

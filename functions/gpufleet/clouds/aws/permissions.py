@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gpufleet.adapter.caller import Operation
 from gpufleet.clouds.aws.source import AwsSource
-from gpufleet.clouds.calls import Call
 
 Statement = dict[str, Any]
 
@@ -24,13 +24,13 @@ DESCRIBED_DETAILS = (
 )
 
 
-def _sagemaker(name: str, *supplies: str) -> Call:
-    return Call(name, f"sagemaker:{name}", supplies)
+def _sagemaker(name: str, *supplies: str) -> Operation:
+    return Operation(name, f"sagemaker:{name}", supplies)
 
 
-GET_CALLER_IDENTITY = Call("GetCallerIdentity", "sts:GetCallerIdentity")
-ASSUME_ROLE = Call("AssumeRole", "sts:AssumeRole")
-LIST_ACCOUNTS = Call("ListAccounts", "organizations:ListAccounts", discovery=True)
+GET_CALLER_IDENTITY = Operation("GetCallerIdentity", "sts:GetCallerIdentity")
+ASSUME_ROLE = Operation("AssumeRole", "sts:AssumeRole")
+LIST_ACCOUNTS = Operation("ListAccounts", "organizations:ListAccounts", discovery=True)
 LIST_CLUSTERS = _sagemaker("ListClusters")
 DESCRIBE_CLUSTER = _sagemaker("DescribeCluster")
 LIST_NODES = _sagemaker("ListClusterNodes")
@@ -44,12 +44,12 @@ LIST_PLANS = _sagemaker("ListTrainingPlans", "capacity_ends_at", "details.traini
 LIST_ULTRA_SERVERS = _sagemaker("ListUltraServersByReservedCapacity", "details.ultra_servers")
 
 # By the type of resource that IAM can limit them to.
-_READS: dict[str | None, tuple[Call, ...]] = {
+_READS: dict[str | None, tuple[Operation, ...]] = {
     None: (LIST_CLUSTERS, LIST_PLANS),
     "cluster": (DESCRIBE_CLUSTER, LIST_NODES, DESCRIBE_NODE, LIST_TAGS),
     "reserved-capacity": (LIST_ULTRA_SERVERS,),
 }
-CALLS = (
+OPERATIONS = (
     GET_CALLER_IDENTITY,
     ASSUME_ROLE,
     LIST_ACCOUNTS,
@@ -61,7 +61,7 @@ _MAX_NAMED_ACCOUNTS = 20
 _MAX_NAMED_REGIONS = 5
 
 
-def _allow(calls: Iterable[Call], resources: Iterable[str], **rest: Any) -> Statement:
+def _allow(calls: Iterable[Operation], resources: Iterable[str], **rest: Any) -> Statement:
     return {"Effect": "Allow", "Action": [call.grant for call in calls], "Resource": list(resources), **rest}
 
 

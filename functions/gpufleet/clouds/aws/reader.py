@@ -2,21 +2,21 @@
 
 from functools import partial
 
-from gpufleet.clouds.adapter import ClusterRead, Known, Listed, Reader
+from gpufleet.adapter.caller import Caller, Shared
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader
+from gpufleet.adapter.last_known import Known, keep_supplied
 from gpufleet.clouds.aws import normalize
 from gpufleet.clouds.aws.api import Json
 from gpufleet.clouds.aws.fetch import SageMaker
 from gpufleet.clouds.aws.nodes import described, node_record
 from gpufleet.clouds.aws.permissions import LIST_PLANS, LIST_TAGS, LIST_ULTRA_SERVERS
-from gpufleet.clouds.calls import Calls, Shared
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.unanswered import keep_supplied
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_schemas import Cluster, Group, Node
 
 
 class HyperPodReader(Reader):
-    def __init__(self, sagemaker: SageMaker, scope: Scope, calls: Calls, catalogue: Catalogue) -> None:
+    def __init__(self, sagemaker: SageMaker, scope: Scope, calls: Caller, catalogue: Catalogue) -> None:
         self._sagemaker = sagemaker
         self._scope = scope
         self._calls = calls

@@ -2,7 +2,7 @@
 
 import re
 
-from gpufleet.config_model import did_you_mean
+from gpufleet.support.values import did_you_mean
 
 ALWAYS_ENABLED = (
     *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),

@@ -1,6 +1,8 @@
 """A source's keys and clients, and the search for its accounts and regions."""
 
-from gpufleet.clouds.adapter import Reader, Session
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import Reader, Session
 from gpufleet.clouds.aws.api import Json, page_of, paged
 from gpufleet.clouds.aws.auth import Auth
 from gpufleet.clouds.aws.failures import ClosedRegion
@@ -9,10 +11,8 @@ from gpufleet.clouds.aws.permissions import LIST_ACCOUNTS, LIST_CLUSTERS
 from gpufleet.clouds.aws.reader import HyperPodReader
 from gpufleet.clouds.aws.regions import HYPERPOD_REGIONS
 from gpufleet.clouds.aws.source import AwsSource
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import CloudError
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import CloudError
 
 
 class AwsSession(Session):
@@ -20,7 +20,7 @@ class AwsSession(Session):
         self._source = source
         self._auth = Auth(source, secret)
 
-    def scopes(self, calls: Calls) -> list[Scope]:
+    def scopes(self, calls: Caller) -> list[Scope]:
         accounts = self._accounts(calls)
         if self._source.all_regions:
             regions = calls.map(lambda account: self._open_regions(account, calls), accounts)
@@ -32,11 +32,11 @@ class AwsSession(Session):
             for region in its_regions
         ]
 
-    def reader(self, scope: Scope, calls: Calls, catalogue: Catalogue) -> Reader:
+    def reader(self, scope: Scope, calls: Caller, catalogue: Catalogue) -> Reader:
         sagemaker = SageMaker(self._auth, scope.account, str(scope.region), calls)
         return HyperPodReader(sagemaker, scope, calls, catalogue)
 
-    def _accounts(self, calls: Calls) -> list[str]:
+    def _accounts(self, calls: Caller) -> list[str]:
         source, auth = self._source, self._auth
         if not source.organization:
             return list(source.named_accounts) or [auth.account_of(auth.own_keys(), calls)]
@@ -56,7 +56,7 @@ class AwsSession(Session):
             }
         )
 
-    def _open_regions(self, account: str, calls: Calls) -> tuple[str, ...]:
+    def _open_regions(self, account: str, calls: Caller) -> tuple[str, ...]:
         """HyperPod's regions, less those that AWS says are closed to the account.
 
         Any other failure leaves a region in, so that its own sync reports the cause and the others go on.

@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
+from gpufleet.adapter.source import Source
 from gpufleet.clouds.aws.regions import ALWAYS_ENABLED, HYPERPOD_REGIONS, checked_region, partition_of
-from gpufleet.clouds.source import Source
-from gpufleet.config_model import Words
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.config_table import Words
 
 _ROLE_NAME = re.compile(r"[\w+=,.@-]+(/[\w+=,.@-]+)*", re.ASCII)
 _ROLE_ARN = re.compile(rf"arn:aws[a-z-]*:iam::(\d{{12}}):role/{_ROLE_NAME.pattern}", re.ASCII)

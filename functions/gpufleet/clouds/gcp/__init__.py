@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote, urlencode
 
-from gpufleet.clouds.adapter import Cloud, Session
-from gpufleet.clouds.calls import Call
+from gpufleet.adapter.caller import Operation
+from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.gcp import permissions
 from gpufleet.clouds.gcp.local import detect_source
 from gpufleet.clouds.gcp.source import GcpSource
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_schemas import Cluster, Node
 
 _CONSOLE = "https://console.cloud.google.com"
@@ -20,7 +20,7 @@ class Gcp(Cloud[GcpSource]):
     title = "Google Cluster Director"
     example: ClassVar = {"projects": ["my-project"], "regions": ["us-central1"]}
     source_model = GcpSource
-    calls = permissions.CALLS
+    operations = permissions.OPERATIONS
     concurrency = 32
 
     def connect(self, source: GcpSource, secret: str | None) -> Session:
@@ -34,8 +34,8 @@ class Gcp(Cloud[GcpSource]):
     def policy(self, sources: Sequence[GcpSource]) -> str:
         return permissions.policy(sources)
 
-    def calls_of(self, source: GcpSource) -> tuple[Call, ...]:
-        return permissions.calls_of(source)
+    def operations_of(self, source: GcpSource) -> tuple[Operation, ...]:
+        return permissions.operations_of(source)
 
     def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
         page = "cluster-director/clusters"

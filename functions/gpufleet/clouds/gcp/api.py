@@ -5,14 +5,14 @@ from functools import partial
 from typing import TypeVar
 from urllib.parse import quote, urlencode
 
-from gpufleet.clouds.calls import Call, Calls
-from gpufleet.clouds.errors import Malformed, Unavailable
+from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.clouds.gcp import permissions as p
 from gpufleet.clouds.gcp.auth import Tokens
 from gpufleet.clouds.gcp.machines import Slot, Vm, to_slot, to_vm
 from gpufleet.clouds.gcp.transport import Transport, parsed
 from gpufleet.clouds.gcp.wire import Json
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Malformed, Unavailable
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def _location(scope: Scope) -> str:
 
 
 class Api:
-    def __init__(self, transport: Transport, tokens: Tokens, calls: Calls) -> None:
+    def __init__(self, transport: Transport, tokens: Tokens, calls: Caller) -> None:
         self._transport, self._tokens, self.calls = transport, tokens, calls
 
     def clusters(self, scope: Scope) -> list[Json]:
@@ -79,10 +79,10 @@ class Api:
     def folders(self, parent: str) -> list[Json]:
         return self._list(p.LIST_FOLDERS, f"{_RESOURCES}/folders", "folders", dict, parent=parent)
 
-    def _resource(self, call: Call, *path: str) -> Json:
+    def _resource(self, call: Operation, *path: str) -> Json:
         return self.calls.call(call, lambda: _named(self._get(f"{_COMPUTE}/{_path(*path)}")))
 
-    def _list(self, call: Call, url: str, key: str, keep: Callable[[Json], T], **query: str) -> list[T]:
+    def _list(self, call: Operation, url: str, key: str, keep: Callable[[Json], T], **query: str) -> list[T]:
         return self.calls.pages(call, partial(self._page, url, key, keep, query))
 
     def _page(

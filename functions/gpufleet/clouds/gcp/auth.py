@@ -4,11 +4,11 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from gpufleet.clouds.errors import BadCredentials, CloudError, Malformed, Throttled, Unavailable
 from gpufleet.clouds.gcp.identities import identity_of
 from gpufleet.clouds.gcp.source import GcpSource
 from gpufleet.clouds.gcp.transport import Response, Transport, error_of
-from gpufleet.clouds.redaction import never_show
+from gpufleet.support.failures import BadCredentials, CloudError, Malformed, Throttled, Unavailable
+from gpufleet.support.redaction import never_show
 
 _CALL = "Token"
 
@@ -62,9 +62,11 @@ class Tokens:
             credentials.refresh(request)
             never_show(credentials.token)
         except CloudError as error:
-            error.call = _CALL
+            error.operation = _CALL
             raise
         except GoogleAuthError as error:
-            raise BadCredentials(f"no token could be obtained ({type(error).__name__})", call=_CALL) from None
+            raise BadCredentials(
+                f"no token could be obtained ({type(error).__name__})", operation=_CALL
+            ) from None
         except (ValueError, TypeError, AttributeError):
-            raise Malformed("the reply holds no token", call=_CALL) from None
+            raise Malformed("the reply holds no token", operation=_CALL) from None

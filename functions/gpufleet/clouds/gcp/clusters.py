@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpufleet.clouds.catalogue import Catalogue
+from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.gcp.permissions import GET_RESERVATION, LIST_NODES
 from gpufleet.clouds.gcp.spec import GroupSpec, cluster_details, cluster_id, slurm_of
 from gpufleet.clouds.gcp.wire import Json, accelerators, last
-from gpufleet.clouds.values import only
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.gcp import GcpGroup, GcpReservation
 

@@ -4,12 +4,12 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from gpufleet.clouds.errors import Denied, Malformed
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.source import PROJECT, GcpSource
 from gpufleet.clouds.gcp.transport import ApiDisabled
 from gpufleet.clouds.gcp.wire import last
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Denied, Malformed
 
 MAX_FOLDERS = 20_000
 

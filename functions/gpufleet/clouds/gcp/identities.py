@@ -5,11 +5,11 @@ import os
 import re
 from typing import Any
 
-from gpufleet.clouds.credentials import read_credentials
-from gpufleet.clouds.errors import BadCredentials
 from gpufleet.clouds.gcp.local import TOKEN_VARIABLE, default_credentials_file
 from gpufleet.clouds.gcp.source import GcpSource
-from gpufleet.clouds.redaction import never_show
+from gpufleet.support.failures import BadCredentials
+from gpufleet.support.redaction import never_show
+from gpufleet.support.secrets import read_secret
 
 # The only scope that Cluster Director accepts; the grants are what keep access read-only.
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -34,7 +34,7 @@ def identity_of(source: GcpSource, secret: str | None) -> Any:
     if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         return _access_token(token, TOKEN_VARIABLE, "an access token")
     if file := default_credentials_file():
-        return _from_json(_json(read_credentials(f"file:{file}"), str(file)), str(file), source)
+        return _from_json(_json(read_secret(f"file:{file}"), str(file)), str(file), source)
     raise BadCredentials(
         f"{TOKEN_VARIABLE} is not set, and there are no application default credentials",
         advice="Run `gcloud auth application-default login`, "

@@ -1,6 +1,6 @@
 """A member VM as a node record. Pure."""
 
-from gpufleet.clouds.catalogue import Catalogue, Gpus
+from gpufleet.adapter.catalogue import Catalogue, Gpus
 from gpufleet.clouds.gcp.machines import Vm
 from gpufleet.clouds.gcp.membership import Member, number_of
 from gpufleet.clouds.gcp.permissions import LIST_NODES

@@ -2,38 +2,38 @@
 
 from collections.abc import Sequence
 
-from gpufleet.clouds.calls import Call
+from gpufleet.adapter.caller import Operation
 from gpufleet.clouds.gcp.source import GcpSource
 
-LIST_CLUSTERS = Call("ListClusters", "hypercomputecluster.clusters.list")
-LIST_INSTANCES = Call("ListInstances", "compute.instances.list")
-LIST_NODES = Call(
+LIST_CLUSTERS = Operation("ListClusters", "hypercomputecluster.clusters.list")
+LIST_INSTANCES = Operation("ListInstances", "compute.instances.list")
+LIST_NODES = Operation(
     "ListNodes",
     "hypercomputecluster.nodes.list",
     ("state", "native_state", "state_reason", "details.slot", "details.membership", "details.lookalike_vms"),
 )
-LIST_OPERATIONS = Call("ListOperations", "hypercomputecluster.operations.list", ("state",))
-GET_RESERVATION = Call(
+LIST_OPERATIONS = Operation("ListOperations", "hypercomputecluster.operations.list", ("state",))
+GET_RESERVATION = Operation(
     "GetReservation",
     "compute.reservations.get",
     ("machine_type", "gpu_model", "gpus_per_node", "capacity_ends_at", "details.reservation"),
 )
-GET_MACHINE_TYPE = Call(
+GET_MACHINE_TYPE = Operation(
     "GetMachineType", "compute.machineTypes.get", ("gpu_vendor", "gpu_model", "gpu_count", "gpu_memory_mib")
 )
-LIST_LOCATIONS = Call("ListLocations", "hypercomputecluster.locations.list", discovery=True)
-LIST_PROJECTS = Call("ListProjects", "resourcemanager.projects.list", discovery=True)
-LIST_FOLDERS = Call("ListFolders", "resourcemanager.folders.list", discovery=True)
+LIST_LOCATIONS = Operation("ListLocations", "hypercomputecluster.locations.list", discovery=True)
+LIST_PROJECTS = Operation("ListProjects", "resourcemanager.projects.list", discovery=True)
+LIST_FOLDERS = Operation("ListFolders", "resourcemanager.folders.list", discovery=True)
 
 _SYNC = (LIST_CLUSTERS, LIST_INSTANCES, LIST_NODES, LIST_OPERATIONS, GET_RESERVATION, GET_MACHINE_TYPE)
-CALLS = (*_SYNC, LIST_LOCATIONS, LIST_PROJECTS, LIST_FOLDERS)
+OPERATIONS = (*_SYNC, LIST_LOCATIONS, LIST_PROJECTS, LIST_FOLDERS)
 
 
-def calls_of(source: GcpSource) -> tuple[Call, ...]:
-    return CALLS if source.parents else _project_calls(source)
+def operations_of(source: GcpSource) -> tuple[Operation, ...]:
+    return OPERATIONS if source.parents else _project_calls(source)
 
 
-def _project_calls(source: GcpSource) -> tuple[Call, ...]:
+def _project_calls(source: GcpSource) -> tuple[Operation, ...]:
     return _SYNC if source.regions else (*_SYNC, LIST_LOCATIONS)
 
 
@@ -62,7 +62,7 @@ def _commands(source: GcpSource) -> list[str]:
         *(("resource-manager folders", n, "organization", "${ORGANIZATION_ID:?}") for n in source.folders),
     ]
     for group, target, owner_kind, owner in targets:
-        calls = CALLS if owner_kind == "organization" else _project_calls(source)
+        calls = OPERATIONS if owner_kind == "organization" else _project_calls(source)
         role_flag = f'gpufleetReader --{owner_kind}="{owner}"'
         grants = ",".join(call.grant for call in calls if call is not LIST_NODES)
         commands += [

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from gpufleet.clouds.adapter import ClusterRead, Known, Listed, Reader
-from gpufleet.clouds.calls import Call, Shared
-from gpufleet.clouds.catalogue import Catalogue, Gpus
-from gpufleet.clouds.errors import Denied
+from gpufleet.adapter.caller import Operation, Shared
+from gpufleet.adapter.catalogue import Catalogue, Gpus
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader
+from gpufleet.adapter.last_known import Known, keep_supplied
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.clusters import NODES_API, last_reservation, to_cluster, to_group, to_reservation
 from gpufleet.clouds.gcp.machines import Slot
@@ -21,8 +21,8 @@ from gpufleet.clouds.gcp.spec import GroupSpec, cluster_id, group_specs, slurm_o
 from gpufleet.clouds.gcp.states import reconciling_state
 from gpufleet.clouds.gcp.transport import NotFound
 from gpufleet.clouds.gcp.wire import last
-from gpufleet.clouds.unanswered import keep_supplied
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Denied
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.gcp import GcpCluster, GcpGroup, GcpReservation
 
@@ -71,8 +71,10 @@ class GcpReader(Reader):
         dead = frozenset(node_id(cluster.id, vm) for vm in idle if vm not in members)
         return ClusterRead(cluster, self._groups(cluster, specs.values(), nodes, known), nodes, dead)
 
-    def _optional(self, call: Call, fetch: Callable[[], T], normal: tuple[type[Denied], ...]) -> T | None:
-        """As `Calls.optional`, but a refusal that is `normal` for this call is not worth a warning."""
+    def _optional(
+        self, call: Operation, fetch: Callable[[], T], normal: tuple[type[Denied], ...]
+    ) -> T | None:
+        """As `Caller.optional`, but a refusal that is `normal` for this call is not worth a warning."""
 
         def attempt() -> T | None:
             try:

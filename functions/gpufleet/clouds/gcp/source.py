@@ -6,9 +6,10 @@ from typing import Literal, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
-from gpufleet.clouds.source import Source
-from gpufleet.config_model import Words, did_you_mean
-from gpufleet.store.scope import Scope
+from gpufleet.adapter.source import Source
+from gpufleet.model.scope import Scope
+from gpufleet.support.config_table import Words
+from gpufleet.support.values import did_you_mean
 
 # Only a near miss of these words is refused, so a region newer than this file stays usable.
 _AREAS = ("africa", "asia", "australia", "europe", "me", "northamerica", "southamerica", "us")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from hashlib import sha256
 
 from gpufleet.clouds.gcp.wire import Json, digest, last, snake_keys, zone_in
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_schemas.details.gcp import GcpCluster, GcpGroup
 
 _PURCHASE_OPTIONS = {

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import requests
 from requests.adapters import HTTPAdapter
 
-from gpufleet.clouds.errors import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
 from gpufleet.clouds.gcp.wire import Json
+from gpufleet.support.failures import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
 
 _RATE_LIMITED = {"rateLimitExceeded", "userRateLimitExceeded", "RATE_LIMIT_EXCEEDED"}
 _DISABLED = {"SERVICE_DISABLED", "accessNotConfigured"}

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote, urlencode
 
-from gpufleet.clouds.adapter import Cloud, Session
-from gpufleet.clouds.calls import Call
-from gpufleet.clouds.errors import BadCredentials
+from gpufleet.adapter.caller import Operation
+from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.oci import permissions
 from gpufleet.clouds.oci.profile import local_settings
 from gpufleet.clouds.oci.source import OciSource
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import BadCredentials
 from gpufleet_schemas import Cluster, Node
 
 
@@ -19,7 +19,7 @@ class Oci(Cloud[OciSource]):
     title = "Oracle Cloud"
     example: ClassVar = {"regions": ["us-ashburn-1"], "compartments": ["ocid1.compartment.oc1..example"]}
     source_model = OciSource
-    calls = permissions.CALLS
+    operations = permissions.OPERATIONS
 
     def connect(self, source: OciSource, secret: str | None) -> Session:
         from gpufleet.clouds.oci.session import OciSession
@@ -33,8 +33,8 @@ class Oci(Cloud[OciSource]):
             return None
         return {"cloud": self.name, "compartments": [tenancy], "subcompartments": True} if tenancy else None
 
-    def calls_of(self, source: OciSource) -> tuple[Call, ...]:
-        return permissions.calls_of(source)
+    def operations_of(self, source: OciSource) -> tuple[Operation, ...]:
+        return permissions.operations_of(source)
 
     def policy(self, sources: Sequence[OciSource]) -> str:
         return permissions.policy(sources)

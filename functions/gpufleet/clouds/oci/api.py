@@ -3,11 +3,11 @@
 from sys import intern
 from typing import Any
 
-from gpufleet.clouds.calls import Call, Calls
-from gpufleet.clouds.errors import Malformed
+from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.clouds.oci import permissions as may
 from gpufleet.clouds.oci.clients import Clients, send
 from gpufleet.clouds.oci.rows import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, Row
+from gpufleet.support.failures import Malformed
 
 PAGE_SIZE = 1000
 _COMPUTE = "core.ComputeClient"
@@ -51,7 +51,7 @@ _DROPPED = {
 
 
 class Api:
-    def __init__(self, clients: Clients, region: str, calls: Calls) -> None:
+    def __init__(self, clients: Clients, region: str, calls: Caller) -> None:
         self.tenancy = clients.profile.tenancy
         self._clients = clients
         self._region = region
@@ -83,7 +83,7 @@ class Api:
 
         return self._calls.call(may.REGIONS, request)
 
-    def rows(self, call: Call, **arguments: Any) -> list[Row]:
+    def rows(self, call: Operation, **arguments: Any) -> list[Row]:
         """Only the header ends a listing: a short page may have a successor, and the last may be empty."""
 
         def page(token: str | None) -> tuple[list[Row], str | None]:
@@ -92,10 +92,10 @@ class Api:
 
         return self._calls.pages(call, page)
 
-    def _one(self, call: Call, **arguments: str) -> Row:
+    def _one(self, call: Operation, **arguments: str) -> Row:
         return self._calls.call(call, lambda: _row(self._send(call, **arguments).data, "id"))
 
-    def _send(self, call: Call, **arguments: Any) -> Any:
+    def _send(self, call: Operation, **arguments: Any) -> Any:
         client, operation = _OPERATIONS[call]
         return send(getattr(self._clients.get(client, self._region), operation), arguments)
 

@@ -8,9 +8,9 @@ from typing import Any
 import oci
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 
-from gpufleet.clouds.calls import CALL_TIMEOUT_SECONDS
-from gpufleet.clouds.errors import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
+from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS
 from gpufleet.clouds.oci.profile import Profile
+from gpufleet.support.failures import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
 
 _REFUSED = (
     "Check the key's user and fingerprint, that the tenancy subscribes to this region, "

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpufleet.clouds.catalogue import Catalogue
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.last_known import keep_supplied, mark_pending
 from gpufleet.clouds.oci.nodes import GROUP
 from gpufleet.clouds.oci.permissions import FABRICS, INSTANCES
 from gpufleet.clouds.oci.rows import (
@@ -17,9 +18,8 @@ from gpufleet.clouds.oci.rows import (
     record_id,
     state_of,
 )
-from gpufleet.clouds.unanswered import keep_supplied, mark_pending
-from gpufleet.clouds.values import only
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.oci import OciCluster, OciFabric, OciGroup
 

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from gpufleet.clouds.errors import Denied, Malformed
 from gpufleet.clouds.oci.api import Api
 from gpufleet.clouds.oci.permissions import COMPARTMENTS, REGIONS
 from gpufleet.clouds.oci.rows import Row
 from gpufleet.clouds.oci.source import OciSource
+from gpufleet.support.failures import Denied, Malformed
 
 # Oracle's own; no policy can open it.
 _LOCKED = "ManagedCompartmentForPaaS"
@@ -15,7 +15,7 @@ _LOCKED = "ManagedCompartmentForPaaS"
 def regions(api: Api) -> tuple[str, ...]:
     ready = {row["regionName"] for row in api.subscriptions() if row["status"] == "READY"}
     if not ready:
-        raise Malformed("the tenancy has no region, not even its home", call=REGIONS.name)
+        raise Malformed("the tenancy has no region, not even its home", operation=REGIONS.name)
     return tuple(sorted(ready))
 
 
@@ -29,7 +29,7 @@ def compartments(api: Api, source: OciSource) -> tuple[str, ...]:
         raise Denied(
             f"the tenancy {api.tenancy} has no compartment {missing[0]}",
             advice="Correct `compartments`, or use the credentials of its tenancy.",
-            call=COMPARTMENTS.name,
+            operation=COMPARTMENTS.name,
         )
     live = {row["id"] for row in rows if row["lifecycleState"] == "ACTIVE" and row["name"] != _LOCKED}
     below = {id for root in source.compartments for id in _paths(root, rows)} & {*live, api.tenancy}

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gpufleet.config_model import ConfigModel, Words, did_you_mean
+from gpufleet.support.config_table import ConfigModel, Words
+from gpufleet.support.values import did_you_mean
 
 FIELDS = (
     "availability_domain",

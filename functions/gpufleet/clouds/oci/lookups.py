@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from datetime import datetime
 from typing import Any
 
-from gpufleet.clouds.calls import Call, Calls, Shared
+from gpufleet.adapter.caller import Caller, Operation, Shared
 from gpufleet.clouds.oci.api import Api
 from gpufleet.clouds.oci.nodes import Sightings
 from gpufleet.clouds.oci.permissions import ATTACHMENTS, FABRICS, HOSTS, INSTANCES, MAINTENANCE, PRIVATE_IPS
@@ -47,7 +47,7 @@ def _primary_addresses(addresses: list[Row]) -> Index:
     return {row["vnicId"]: row for row in addresses if row.get("isPrimary") and row.get("vnicId")}
 
 
-_INDEXES: dict[Call, Callable[[list[Row]], Index]] = {
+_INDEXES: dict[Operation, Callable[[list[Row]], Index]] = {
     INSTANCES: _by_id,
     FABRICS: _by_id,
     HOSTS: _by_instance,
@@ -58,7 +58,7 @@ _INDEXES: dict[Call, Callable[[list[Row]], Index]] = {
 
 
 class Lookups:
-    def __init__(self, api: Api, calls: Calls, compartment: str) -> None:
+    def __init__(self, api: Api, calls: Caller, compartment: str) -> None:
         self._api = api
         self._calls = calls
         self._compartment = compartment
@@ -95,14 +95,14 @@ class Lookups:
         started = {id: self._start(PRIVATE_IPS, subnet_id=id) for id in set(ids) if id}
         return {id: self._calls.result(future) for id, future in started.items()}
 
-    def _start_in(self, compartment: str, with_instances: bool) -> dict[Call, Future[Index | None]]:
+    def _start_in(self, compartment: str, with_instances: bool) -> dict[Operation, Future[Index | None]]:
         wanted = (ATTACHMENTS, INSTANCES, MAINTENANCE) if with_instances else (ATTACHMENTS, MAINTENANCE)
         return {call: self._start(call, compartment_id=compartment) for call in wanted}
 
     def _hosts(self) -> Future[Index | None]:
         return self._start(HOSTS, compartment_id=self._api.tenancy, compute_host_in_subtree=True)
 
-    def _start(self, call: Call, **arguments: Any) -> Future[Index | None]:
+    def _start(self, call: Operation, **arguments: Any) -> Future[Index | None]:
         def fetch() -> Index | None:
             return self._calls.optional(call, lambda: _INDEXES[call](self._api.rows(call, **arguments)))
 
@@ -110,7 +110,7 @@ class Lookups:
 
 
 def _sightings(
-    member: Row, found: dict[Call, Index | None], vnic: Row | None, subnets: dict[str, Index | None]
+    member: Row, found: dict[Operation, Index | None], vnic: Row | None, subnets: dict[str, Index | None]
 ) -> Sightings:
     id = member["id"]
     instance = (found[INSTANCES] or {}).get(id) if INSTANCES in found else member

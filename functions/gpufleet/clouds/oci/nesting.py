@@ -9,9 +9,8 @@ from concurrent.futures import wait
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpufleet.clouds.adapter import Known
-from gpufleet.clouds.calls import Calls, Shared
-from gpufleet.clouds.errors import CloudError, OutOfTime
+from gpufleet.adapter.caller import Caller, Shared
+from gpufleet.adapter.last_known import Known
 from gpufleet.clouds.oci.api import Api
 from gpufleet.clouds.oci.clusters import parent_of
 from gpufleet.clouds.oci.rows import (
@@ -24,7 +23,8 @@ from gpufleet.clouds.oci.rows import (
     record_id,
     state_of,
 )
-from gpufleet.threads import start_each
+from gpufleet.support.failures import CloudError, OutOfTime
+from gpufleet.support.threads import start_each
 
 _MEMBER_TAG = "oci:compute:gpumemorycluster"
 
@@ -49,7 +49,7 @@ class _Inner:
 
 
 class Nesting:
-    def __init__(self, api: Api, calls: Calls, compartment: str) -> None:
+    def __init__(self, api: Api, calls: Caller, compartment: str) -> None:
         self._api = api
         self._calls = calls
         self._compartment = compartment
@@ -79,7 +79,7 @@ class Nesting:
         if new and inner.unread:
             id, error = min(inner.unread.items())
             cause = f"its new instances may belong to {id}, which cannot be read: {error.cause}"
-            raise type(error)(cause, advice=error.advice, call=error.call)
+            raise type(error)(cause, advice=error.advice, operation=error.operation)
         return kept + new
 
     def _networks_in(self, outer: Summary) -> list[Summary]:

@@ -3,11 +3,11 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpufleet.clouds.calls import Call
-from gpufleet.clouds.catalogue import Catalogue
+from gpufleet.adapter.caller import Operation
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.last_known import keep_supplied
 from gpufleet.clouds.oci.permissions import ATTACHMENTS, HOSTS, PRIVATE_IPS
 from gpufleet.clouds.oci.rows import Row, flat_tags, labels_of, native_state, record_id, state_of
-from gpufleet.clouds.unanswered import keep_supplied
 from gpufleet_schemas import Cluster, Node
 from gpufleet_schemas.details.oci import OciHost, OciMaintenanceEvent, OciNode
 
@@ -35,7 +35,7 @@ class Sightings(NamedTuple):
     events: list[Row]
     vnic: Row
     address: Row
-    unanswered: list[Call]
+    unanswered: list[Operation]
 
 
 def node_record(
@@ -74,7 +74,7 @@ def node_record(
     return _concluded(node, fabric_id)
 
 
-def _skipped(seen: Sightings, known: Node | None) -> list[Call]:
+def _skipped(seen: Sightings, known: Node | None) -> list[Operation]:
     """Pages are not a snapshot. A live instance keeps its host and address, so a missing row is no news."""
     if known is None:
         return []

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 
-from gpufleet.clouds.calls import Call
+from gpufleet.adapter.caller import Operation
 from gpufleet.clouds.oci.source import OciSource
 
 _MEMORY_CLUSTERS = "read compute-gpu-memory-clusters"
 
-LIST_MEMORY_CLUSTERS = Call("ListComputeGpuMemoryClusters", _MEMORY_CLUSTERS)
-GET_MEMORY_CLUSTER = Call("GetComputeGpuMemoryCluster", _MEMORY_CLUSTERS)
-MEMORY_CLUSTER_MEMBERS = Call("ListComputeGpuMemoryClusterInstances", _MEMORY_CLUSTERS)
-LIST_COMPUTE_CLUSTERS = Call("ListComputeClusters", "read compute-clusters")
-COMPUTE_CLUSTER_MEMBERS = Call("ListInstancesByComputeCluster", "read instances and read compute-clusters")
-LIST_NETWORKS = Call("ListClusterNetworks", "read cluster-networks")
-GET_NETWORK = Call("GetClusterNetwork", "read cluster-networks")
-NETWORK_MEMBERS = Call("ListClusterNetworkInstances", "read cluster-networks and read instance-pools")
-INSTANCES = Call(
+LIST_MEMORY_CLUSTERS = Operation("ListComputeGpuMemoryClusters", _MEMORY_CLUSTERS)
+GET_MEMORY_CLUSTER = Operation("GetComputeGpuMemoryCluster", _MEMORY_CLUSTERS)
+MEMORY_CLUSTER_MEMBERS = Operation("ListComputeGpuMemoryClusterInstances", _MEMORY_CLUSTERS)
+LIST_COMPUTE_CLUSTERS = Operation("ListComputeClusters", "read compute-clusters")
+COMPUTE_CLUSTER_MEMBERS = Operation(
+    "ListInstancesByComputeCluster", "read instances and read compute-clusters"
+)
+LIST_NETWORKS = Operation("ListClusterNetworks", "read cluster-networks")
+GET_NETWORK = Operation("GetClusterNetwork", "read cluster-networks")
+NETWORK_MEMBERS = Operation("ListClusterNetworkInstances", "read cluster-networks and read instance-pools")
+INSTANCES = Operation(
     "ListInstances",
     "read instances",
     supplies=(
@@ -33,32 +35,34 @@ INSTANCES = Call(
         "details.system_tags",
     ),
 )
-HOSTS = Call(
+HOSTS = Operation(
     "ListComputeHosts",
     "read compute-bare-metal-hosts in tenancy",
     supplies=("physical_host_id", "fabric_id", "details.host"),
 )
-FABRICS = Call(
+FABRICS = Operation(
     "ListComputeGpuMemoryFabrics",
     "read compute-gpu-memory-fabrics in tenancy",
     supplies=("state_reason", "details.fabric"),
 )
-MAINTENANCE = Call(
+MAINTENANCE = Operation(
     "ListInstanceMaintenanceEvents",
     "read instances",
     supplies=("maintenance_at", "details.maintenance_events"),
 )
-ATTACHMENTS = Call(
+ATTACHMENTS = Operation(
     "ListVnicAttachments",
     "inspect vnic-attachments and read instances",
     supplies=("private_ip", "hostname", "details.vnic_id", "details.subnet_id"),
 )
 # In the tenancy, since a subnet usually lives in a compartment of its own.
-PRIVATE_IPS = Call("ListPrivateIps", "inspect private-ips in tenancy", supplies=("private_ip", "hostname"))
-COMPARTMENTS = Call("ListCompartments", "inspect compartments in tenancy", discovery=True)
-REGIONS = Call("ListRegionSubscriptions", "inspect tenancies in tenancy", discovery=True)
+PRIVATE_IPS = Operation(
+    "ListPrivateIps", "inspect private-ips in tenancy", supplies=("private_ip", "hostname")
+)
+COMPARTMENTS = Operation("ListCompartments", "inspect compartments in tenancy", discovery=True)
+REGIONS = Operation("ListRegionSubscriptions", "inspect tenancies in tenancy", discovery=True)
 
-CALLS = (
+OPERATIONS = (
     LIST_MEMORY_CLUSTERS,
     GET_MEMORY_CLUSTER,
     MEMORY_CLUSTER_MEMBERS,
@@ -78,9 +82,9 @@ CALLS = (
 )
 
 
-def calls_of(source: OciSource) -> tuple[Call, ...]:
+def operations_of(source: OciSource) -> tuple[Operation, ...]:
     needed = {COMPARTMENTS: source.subcompartments, REGIONS: not source.regions}
-    return tuple(call for call in CALLS if needed.get(call, True))
+    return tuple(call for call in OPERATIONS if needed.get(call, True))
 
 
 def policy(sources: Sequence[OciSource]) -> str:
@@ -89,7 +93,7 @@ def policy(sources: Sequence[OciSource]) -> str:
         f"Allow group gpufleet to {_placed(grant, compartment)}"
         for source in sources
         for compartment in source.compartments
-        for call in calls_of(source)
+        for call in operations_of(source)
         for grant in call.grant.split(" and ")
     }
     return "\n".join(sorted(statements))

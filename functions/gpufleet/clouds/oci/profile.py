@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpufleet.clouds.errors import BadCredentials
-from gpufleet.clouds.redaction import never_show
-from gpufleet.config_model import did_you_mean
+from gpufleet.support.failures import BadCredentials
+from gpufleet.support.redaction import never_show
+from gpufleet.support.values import did_you_mean
 
 _NEEDED = "Give JSON with tenancy, user, fingerprint and key_content, or the text of an OCI config file."
 _PEM = re.compile(r"-----BEGIN [A-Z ]+-----.*-----END [A-Z ]+-----(\s*OCI_API_KEY)?", re.DOTALL)

@@ -3,10 +3,11 @@
 from functools import partial
 from itertools import islice
 
-from gpufleet.clouds.adapter import ClusterRead, Known, Listed, Reader
-from gpufleet.clouds.calls import Calls, Shared
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import Gone
+from gpufleet.adapter.caller import Caller, Shared
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader
+from gpufleet.adapter.last_known import Known
+from gpufleet.adapter.source import Source
 from gpufleet.clouds.oci.api import Api
 from gpufleet.clouds.oci.clusters import (
     cluster_record,
@@ -20,15 +21,15 @@ from gpufleet.clouds.oci.nesting import Nesting
 from gpufleet.clouds.oci.nodes import node_record
 from gpufleet.clouds.oci.rows import COMPUTE_CLUSTER, KINDS, MEMORY_CLUSTER, Summary, is_dead, record_id
 from gpufleet.clouds.oci.source import OciSource
-from gpufleet.clouds.source import Source
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Gone
 
 # What a cluster's summary may lack, and its description has.
 _DESCRIBED_FIELDS = ("compute_cluster_id", "instance_configuration_id", "gpu_memory_fabric_id", "size")
 
 
 class OciReader(Reader):
-    def __init__(self, api: Api, scope: Scope, calls: Calls, catalogue: Catalogue) -> None:
+    def __init__(self, api: Api, scope: Scope, calls: Caller, catalogue: Catalogue) -> None:
         self._api = api
         self._scope = scope
         self._calls = calls

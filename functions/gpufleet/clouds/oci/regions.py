@@ -3,7 +3,7 @@
 import re
 from difflib import get_close_matches
 
-from gpufleet.config_model import did_you_mean
+from gpufleet.support.values import did_you_mean
 
 # Region names without their number.
 _PLACES = """

@@ -2,10 +2,9 @@
 
 import threading
 
-from gpufleet.clouds.adapter import Reader, Session
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import BadCredentials
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import Reader, Session
 from gpufleet.clouds.oci import discovery
 from gpufleet.clouds.oci.api import Api
 from gpufleet.clouds.oci.clients import Clients
@@ -13,7 +12,8 @@ from gpufleet.clouds.oci.profile import load_profile
 from gpufleet.clouds.oci.reader import OciReader
 from gpufleet.clouds.oci.regions import checked_region
 from gpufleet.clouds.oci.source import OciSource
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import BadCredentials
 
 
 class OciSession(Session):
@@ -24,7 +24,7 @@ class OciSession(Session):
         self._clients: Clients | None = None
         self._lock = threading.Lock()
 
-    def scopes(self, calls: Calls) -> list[Scope]:
+    def scopes(self, calls: Caller) -> list[Scope]:
         source = self._source
         compartments, regions = source.compartments, source.regions
         if source.discovers:
@@ -36,7 +36,7 @@ class OciSession(Session):
             Scope(source.cloud, compartment, region) for compartment in compartments for region in regions
         ]
 
-    def reader(self, scope: Scope, calls: Calls, catalogue: Catalogue) -> Reader:
+    def reader(self, scope: Scope, calls: Caller, catalogue: Catalogue) -> Reader:
         return OciReader(Api(self._current_clients(), str(scope.region), calls), scope, calls, catalogue)
 
     def _current_clients(self) -> Clients:

@@ -5,11 +5,11 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from gpufleet.adapter.source import Source
 from gpufleet.clouds.oci.filters import Filter
 from gpufleet.clouds.oci.regions import checked_region
-from gpufleet.clouds.source import Source
-from gpufleet.config_model import Words
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.config_table import Words
 
 _OCID = re.compile(r"ocid1\.([a-z0-9]+)\.[a-z0-9]+\.[a-z0-9.-]{0,60}\.[A-Za-z0-9_-]{1,150}")
 _OCID_TYPES = {

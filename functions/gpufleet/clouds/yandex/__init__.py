@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote
 
-from gpufleet.clouds.adapter import Cloud, Session
-from gpufleet.clouds.calls import Call
+from gpufleet.adapter.caller import Operation
+from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.yandex import permissions
 from gpufleet.clouds.yandex.source import INSTALLATIONS, KEY_FILE_VARIABLE, TOKEN_VARIABLE, YandexSource
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
 from gpufleet_schemas import Cluster, Node
 
 
@@ -18,7 +18,7 @@ class Yandex(Cloud[YandexSource]):
     title = "Yandex Cloud"
     example: ClassVar = {"folders": ["b1gexample0123456789"]}
     source_model = YandexSource
-    calls = permissions.CALLS
+    operations = permissions.OPERATIONS
     concurrency = 32  # Clusters are small and many, and all calls share one connection.
 
     def connect(self, source: YandexSource, secret: str | None) -> Session:
@@ -35,8 +35,8 @@ class Yandex(Cloud[YandexSource]):
     def policy(self, sources: Sequence[YandexSource]) -> str:
         return permissions.policy(sources)
 
-    def calls_of(self, source: YandexSource) -> tuple[Call, ...]:
-        return permissions.calls_of(source)
+    def operations_of(self, source: YandexSource) -> tuple[Operation, ...]:
+        return permissions.operations_of(source)
 
     def role_statements(self, source: YandexSource) -> list[dict[str, Any]]:
         return permissions.role_statements(source)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpufleet.clouds.calls import Call, Calls
-from gpufleet.clouds.errors import BadCredentials, Denied, Malformed
+from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.clouds.yandex.auth import Tokens
 from gpufleet.clouds.yandex.source import YandexSource
 from gpufleet.clouds.yandex.transport import Meanings, Rpc, Transport
+from gpufleet.support.failures import BadCredentials, Denied, Malformed
 
 PAGE_SIZE = 1000
 # Never proof of a deletion: the ID may be mistyped, or belong to the other installation.
@@ -21,7 +21,7 @@ UNKNOWN_PARENT: Meanings = dict.fromkeys(
 
 
 class Listing(NamedTuple):
-    call: Call
+    call: Operation
     rpc: Rpc
     request: Callable[..., Any]
     items: str
@@ -33,7 +33,7 @@ class Api:
         self._transport = Transport(source)
         self._tokens = Tokens(source, secret, self._transport)
 
-    def list(self, listing: Listing, calls: Calls, **parent: str) -> list[Any]:
+    def list(self, listing: Listing, calls: Caller, **parent: str) -> list[Any]:
         """Every item, or a `CloudError`. A token that is refused is replaced once, where it can be."""
 
         def pages(token: str) -> list[Any]:
@@ -51,7 +51,7 @@ class Api:
         return pages(self._tokens.get(calls))
 
     def _page(
-        self, listing: Listing, calls: Calls, parent: dict[str, str], token: str, page_token: str | None
+        self, listing: Listing, calls: Caller, parent: dict[str, str], token: str, page_token: str | None
     ) -> tuple[Any, str]:
         request = listing.request(**parent, page_size=PAGE_SIZE, page_token=page_token)
         reply = self._transport.send(listing.rpc, request, calls.timeout, token)

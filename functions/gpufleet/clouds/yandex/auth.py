@@ -5,13 +5,13 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import BadCredentials, Denied, Malformed, OutOfTime
-from gpufleet.clouds.redaction import never_show
+from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.yandex.credentials import NEEDED, AuthorizedKey, local_secret, parse_secret
 from gpufleet.clouds.yandex.permissions import CREATE_TOKEN
 from gpufleet.clouds.yandex.source import YandexSource
 from gpufleet.clouds.yandex.transport import Meanings, Rpc, Transport
+from gpufleet.support.failures import BadCredentials, Denied, Malformed, OutOfTime
+from gpufleet.support.redaction import never_show
 
 # A token lasts up to 12 hours, but Yandex advises a new one every hour.
 MAX_TOKEN_AGE_SECONDS = 3600
@@ -42,7 +42,7 @@ class Tokens:
         self._issued: _Issued | None = None
         self._renewing = threading.Lock()
 
-    def get(self, calls: Calls) -> str:
+    def get(self, calls: Caller) -> str:
         """Call this outside `calls.call`, since it may need one of its slots."""
         key = None if self._source.service_account else self._read_secret()
         if isinstance(key, str):
@@ -73,7 +73,7 @@ class Tokens:
             return parse_secret(*local_secret())
         return parse_secret(self._secret, self._source.credentials or "the secret")
 
-    def _issue(self, key: AuthorizedKey | None, calls: Calls) -> tuple[str, float]:
+    def _issue(self, key: AuthorizedKey | None, calls: Caller) -> tuple[str, float]:
         """A token, and how many seconds it lasts."""
         if key is None:
             from gpufleet.clouds.yandex.federation import federate
@@ -92,7 +92,7 @@ class Tokens:
         except (jwt.PyJWTError, ValueError, TypeError, AttributeError):
             raise BadCredentials("the key's private_key is not an RSA private key", advice=NEEDED) from None
 
-    def _create(self, assertion: str, calls: Calls) -> tuple[str, float]:
+    def _create(self, assertion: str, calls: Caller) -> tuple[str, float]:
         from yandex.cloud.iam.v1.iam_token_service_pb2 import CreateIamTokenRequest
         from yandex.cloud.iam.v1.iam_token_service_pb2_grpc import IamTokenServiceStub
 

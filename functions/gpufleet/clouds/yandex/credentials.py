@@ -5,10 +5,10 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from gpufleet.clouds.credentials import read_credentials
-from gpufleet.clouds.errors import BadCredentials
-from gpufleet.clouds.redaction import never_show
 from gpufleet.clouds.yandex.source import KEY_FILE_VARIABLE, TOKEN_VARIABLE
+from gpufleet.support.failures import BadCredentials
+from gpufleet.support.redaction import never_show
+from gpufleet.support.secrets import read_secret
 
 NEEDED = (
     "Yandex Cloud needs a service account's authorized key (`yc iam key create --output key.json`) "
@@ -42,7 +42,7 @@ def local_secret() -> tuple[str, str]:
     if place := os.environ.get(KEY_FILE_VARIABLE, "").strip():
         # Terraform lets this variable hold the key itself, which must not be quoted as a missing path.
         inline = place.startswith("{") or "PRIVATE KEY" in place
-        return never_show(place) if inline else read_credentials(f"file:{place}"), KEY_FILE_VARIABLE
+        return never_show(place) if inline else read_secret(f"file:{place}"), KEY_FILE_VARIABLE
     raise BadCredentials(
         f"neither {TOKEN_VARIABLE} nor {KEY_FILE_VARIABLE} is set",
         advice=f"Set one, or the source's `credentials`. {NEEDED}",

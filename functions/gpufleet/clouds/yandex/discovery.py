@@ -5,12 +5,12 @@ from yandex.cloud.resourcemanager.v1.cloud_service_pb2_grpc import CloudServiceS
 from yandex.cloud.resourcemanager.v1.folder_service_pb2 import ListFoldersRequest
 from yandex.cloud.resourcemanager.v1.folder_service_pb2_grpc import FolderServiceStub
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import Denied
+from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.yandex.api import UNKNOWN_PARENT, Api, Listing
 from gpufleet.clouds.yandex.permissions import LIST_CLOUDS, LIST_FOLDERS
 from gpufleet.clouds.yandex.source import YandexSource
 from gpufleet.clouds.yandex.transport import Rpc
+from gpufleet.support.failures import Denied
 
 _CLOUDS = Listing(
     LIST_CLOUDS,
@@ -26,7 +26,7 @@ _FOLDERS = Listing(
 )
 
 
-def discover_folders(source: YandexSource, api: Api, calls: Calls) -> list[str]:
+def discover_folders(source: YandexSource, api: Api, calls: Caller) -> list[str]:
     """Folders on their way to deletion are kept: that takes days, and their clusters' end must be seen."""
     clouds: dict[str, str | None] = dict.fromkeys(source.clouds)
     if source.lists_clouds:
@@ -34,7 +34,7 @@ def discover_folders(source: YandexSource, api: Api, calls: Calls) -> list[str]:
         if not found:
             # Missing rights shorten this listing rather than fail it.
             advice = f"Grant `{LIST_CLOUDS.grant}` on a cloud or the organization, and check `installation`."
-            raise Denied("the credentials can see no cloud", advice=advice, call=LIST_CLOUDS.name)
+            raise Denied("the credentials can see no cloud", advice=advice, operation=LIST_CLOUDS.name)
         clouds |= {cloud.id: cloud.name for cloud in found}
 
     def folders_of(cloud: str) -> list[str]:

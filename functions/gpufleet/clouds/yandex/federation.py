@@ -12,16 +12,16 @@ import boto3
 from botocore import exceptions as aws
 from botocore.config import Config
 
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.errors import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
-from gpufleet.clouds.redaction import never_show
+from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.yandex.permissions import AWS_TOKEN_SECONDS, EXCHANGE_TOKEN, GET_AWS_TOKEN
 from gpufleet.clouds.yandex.source import YandexSource
+from gpufleet.support.failures import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
+from gpufleet.support.redaction import never_show
 
 _MAX_REPLY_BYTES = 1 << 20
 
 
-def federate(source: YandexSource, calls: Calls) -> tuple[str, float]:
+def federate(source: YandexSource, calls: Caller) -> tuple[str, float]:
     """An IAM token, and how many seconds it lasts."""
     url, account = str(source.exchange_url), str(source.service_account)
     sts_url = urljoin(url, "/") if source.endpoint else None
@@ -29,7 +29,7 @@ def federate(source: YandexSource, calls: Calls) -> tuple[str, float]:
     return calls.call(EXCHANGE_TOKEN, partial(_exchange, url, account, proof, calls))
 
 
-def _aws_token(url: str | None, audience: str, calls: Calls) -> str:
+def _aws_token(url: str | None, audience: str, calls: Caller) -> str:
     config = Config(connect_timeout=calls.timeout, read_timeout=calls.timeout, retries={"max_attempts": 0})
     try:
         session = boto3.Session()
@@ -42,6 +42,8 @@ def _aws_token(url: str | None, audience: str, calls: Calls) -> str:
         raise _sort_sts(error.response) from None
     except (aws.ConnectionError, aws.HTTPClientError) as error:
         raise Unavailable(str(error)) from None
+    except KeyError:
+        raise Malformed("the reply is not STS's") from None
     except aws.BotoCoreError as error:
         raise BadCredentials(
             str(error), advice="Keyless access needs AWS credentials and a region."
@@ -68,7 +70,7 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-def _exchange(url: str, account: str, proof: str, calls: Calls) -> tuple[str, float]:
+def _exchange(url: str, account: str, proof: str, calls: Caller) -> tuple[str, float]:
     form = {
         "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
         "requested_token_type": "urn:ietf:params:oauth:token-type:access_token",
@@ -84,6 +86,8 @@ def _exchange(url: str, account: str, proof: str, calls: Calls) -> tuple[str, fl
     except HTTPError as error:
         error.close()
         raise _sort_exchange(error.code) from None
+    except ValueError:
+        raise Malformed("the reply is not JSON") from None
     except (OSError, HTTPException) as error:
         raise Unavailable(
             f"no answer from {url} ({type(getattr(error, 'reason', error)).__name__})"

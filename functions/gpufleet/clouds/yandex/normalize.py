@@ -7,10 +7,11 @@ from typing import Any
 from yandex.cloud.compute.v1.gpu_cluster_pb2 import GpuCluster
 from yandex.cloud.compute.v1.instance_pb2 import Instance
 
-from gpufleet.clouds.adapter import ClusterRead, Known
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.values import only
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import ClusterRead
+from gpufleet.adapter.last_known import Known
 from gpufleet.clouds.yandex.node_details import enum_name, node_details
+from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.yandex import YandexCluster, YandexGroup
 

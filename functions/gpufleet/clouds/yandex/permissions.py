@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpufleet.clouds.calls import Call
+from gpufleet.adapter.caller import Operation
 from gpufleet.clouds.yandex.source import YandexSource
 
 # Not compute.viewer, which also shows instance metadata and serial output.
-LIST_CLUSTERS = Call("GpuClusterService.List", "compute.auditor")
-LIST_INSTANCES = Call("GpuClusterService.ListInstances", "compute.auditor")
-LIST_CLOUDS = Call("CloudService.List", "resource-manager.auditor", discovery=True)
-LIST_FOLDERS = Call("FolderService.List", "resource-manager.auditor", discovery=True)
-CREATE_TOKEN = Call("IamTokenService.Create", "an authorized key of the service account")
-GET_AWS_TOKEN = Call("GetWebIdentityToken", "sts:GetWebIdentityToken")
-EXCHANGE_TOKEN = Call("TokenExchange", "a federated credential of the service account")
-CALLS = (
+LIST_CLUSTERS = Operation("GpuClusterService.List", "compute.auditor")
+LIST_INSTANCES = Operation("GpuClusterService.ListInstances", "compute.auditor")
+LIST_CLOUDS = Operation("CloudService.List", "resource-manager.auditor", discovery=True)
+LIST_FOLDERS = Operation("FolderService.List", "resource-manager.auditor", discovery=True)
+CREATE_TOKEN = Operation("IamTokenService.Create", "an authorized key of the service account")
+GET_AWS_TOKEN = Operation("GetWebIdentityToken", "sts:GetWebIdentityToken")
+EXCHANGE_TOKEN = Operation("TokenExchange", "a federated credential of the service account")
+OPERATIONS = (
     LIST_CLUSTERS,
     LIST_INSTANCES,
     LIST_CLOUDS,
@@ -36,7 +36,7 @@ yc iam workload-identity federated-credential create --external-subject-id "${{A
   --federation-id "${{FEDERATION_ID:?}}" --service-account-id {account}"""
 
 
-def calls_of(source: YandexSource) -> tuple[Call, ...]:
+def operations_of(source: YandexSource) -> tuple[Operation, ...]:
     made = {
         LIST_CLOUDS: source.lists_clouds,
         LIST_FOLDERS: source.discovers,
@@ -44,7 +44,7 @@ def calls_of(source: YandexSource) -> tuple[Call, ...]:
         GET_AWS_TOKEN: bool(source.service_account),
         EXCHANGE_TOKEN: bool(source.service_account),
     }
-    return tuple(call for call in CALLS if made.get(call, True))
+    return tuple(call for call in OPERATIONS if made.get(call, True))
 
 
 def role_statements(source: YandexSource) -> list[dict[str, Any]]:
@@ -71,7 +71,7 @@ def _commands(source: YandexSource) -> Iterator[str]:
     if source.folders:
         yield f"# If a cluster has members in other folders, grant {LIST_INSTANCES.grant} there too."
     both = (LIST_CLUSTERS, LIST_FOLDERS)
-    places: list[tuple[str, Sequence[Call]]] = [
+    places: list[tuple[str, Sequence[Operation]]] = [
         *((f"resource-manager folder add-access-binding {id}", [LIST_CLUSTERS]) for id in source.folders),
         *((f"resource-manager cloud add-access-binding {id}", both) for id in source.clouds),
     ]

@@ -6,16 +6,17 @@ from yandex.cloud.compute.v1.gpu_cluster_service_pb2 import (
 )
 from yandex.cloud.compute.v1.gpu_cluster_service_pb2_grpc import GpuClusterServiceStub
 
-from gpufleet.clouds.adapter import ClusterRead, Known, Listed, Reader, Session
-from gpufleet.clouds.calls import Calls
-from gpufleet.clouds.catalogue import Catalogue
-from gpufleet.clouds.errors import Gone
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.last_known import Known
 from gpufleet.clouds.yandex.api import UNKNOWN_PARENT, Api, Listing
 from gpufleet.clouds.yandex.normalize import normalize, record_id
 from gpufleet.clouds.yandex.permissions import LIST_CLUSTERS, LIST_INSTANCES
 from gpufleet.clouds.yandex.source import YandexSource
 from gpufleet.clouds.yandex.transport import Rpc
-from gpufleet.store.scope import Scope
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Gone
 
 _CLUSTERS = Listing(
     LIST_CLUSTERS,
@@ -37,7 +38,7 @@ class YandexSession(Session):
         self._source = source
         self._api = Api(source, secret)
 
-    def scopes(self, calls: Calls) -> list[Scope]:
+    def scopes(self, calls: Caller) -> list[Scope]:
         folders = set(self._source.folders)
         if self._source.discovers:
             from gpufleet.clouds.yandex.discovery import discover_folders
@@ -45,12 +46,12 @@ class YandexSession(Session):
             folders.update(discover_folders(self._source, self._api, calls))
         return [Scope("yandex", folder) for folder in sorted(folders)]
 
-    def reader(self, scope: Scope, calls: Calls, catalogue: Catalogue) -> Reader:
+    def reader(self, scope: Scope, calls: Caller, catalogue: Catalogue) -> Reader:
         return FolderReader(self._api, scope.account, calls, catalogue)
 
 
 class FolderReader(Reader):
-    def __init__(self, api: Api, folder: str, calls: Calls, catalogue: Catalogue) -> None:
+    def __init__(self, api: Api, folder: str, calls: Caller, catalogue: Catalogue) -> None:
         self._api = api
         self._folder = folder
         self._calls = calls

@@ -6,9 +6,11 @@ from urllib.parse import urlsplit
 
 from pydantic import field_validator, model_validator
 
-from gpufleet.clouds.source import Source, checked_url
-from gpufleet.config_model import Words, did_you_mean
-from gpufleet.store.scope import Scope
+from gpufleet.adapter.source import Source
+from gpufleet.model.scope import Scope
+from gpufleet.support.config_table import Words
+from gpufleet.support.http import checked_url
+from gpufleet.support.values import did_you_mean
 
 TOKEN_VARIABLE = "YC_IAM_TOKEN"
 KEY_FILE_VARIABLE = "YC_SERVICE_ACCOUNT_KEY_FILE"

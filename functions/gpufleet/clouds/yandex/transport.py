@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from gpufleet.clouds.errors import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
 from gpufleet.clouds.yandex.source import YandexSource
+from gpufleet.support.failures import BadCredentials, CloudError, Denied, Malformed, Throttled, Unavailable
 
 # gRPC's own limit of 4 MiB is too little for a page of instances, which may carry their metadata.
 MAX_REPLY_MIB = 64

@@ -8,7 +8,7 @@ from gpufleet.history.figures import HELD
 from gpufleet.history.html.timeline import Timeline, read_timeline
 from gpufleet.history.literals import text, timestamp
 from gpufleet.history.queries import History, Rows
-from gpufleet.threads import run_each
+from gpufleet.support.threads import run_each
 
 _PARALLEL_QUERIES = 3
 

@@ -1,0 +1,1 @@
+"""Sets up and tries the access that a sync needs."""

@@ -1,0 +1,117 @@
+"""Tries every call that a sync makes, and commits nothing."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from gpufleet.adapter.caller import Caller, Operation
+from gpufleet.adapter.source import Source
+from gpufleet.clouds import cloud_named
+from gpufleet.errors import BusError, StoreError
+from gpufleet.model.scope import Scope
+from gpufleet.store.layout import DISCOVERY
+from gpufleet.store.objects import Objects
+from gpufleet.support.failures import CloudError, as_cloud_error
+from gpufleet.support.threads import run_each
+from gpufleet.sync.collect import Collector
+from gpufleet.sync.describe import Describer
+from gpufleet.sync.discover import Target
+from gpufleet.sync.engine import Engine
+
+_PROBE_KEY = f"{DISCOVERY}check.json"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    call: str
+    result: Literal["ok", "failed", "not tried"]
+    required: bool = True
+    cause: str | None = None
+    costs: tuple[str, ...] = ()
+    """The fields that are lost while an optional call fails."""
+    fix: str | None = None
+
+    @property
+    def fatal(self) -> bool:
+        return self.required and self.result == "failed"
+
+
+def check(engine: Engine, sources: tuple[Source, ...]) -> list[Finding]:
+    findings = [f for found in run_each(partial(_check_source, engine), sources) for f in found]
+    objects = engine.ledger.objects
+    store = f"store {objects.address('')}"
+    findings += [
+        _attempt(store, "list and read", engine.ledger.heads),
+        _attempt(store, "conditional write", partial(_probe_writes, objects)),
+    ]
+    if bus := engine.bus:
+        findings += [
+            _attempt(f"bus {bus.name}", "DescribeEventBus", bus.verify),
+            _attempt(f"bus {bus.name}", "PutEvents", bus.probe),
+        ]
+    return findings
+
+
+def _check_source(engine: Engine, source: Source) -> list[Finding]:
+    cloud, seconds = cloud_named(source.cloud), engine.settings.deadline.total_seconds()
+    caller, answered = Caller(seconds, label=source.label), set[str]()
+    failures: list[tuple[str, CloudError]] = []
+    try:
+        scopes = caller.result(caller.start(lambda: engine.sessions.of(source).scopes(caller)))
+    except Exception as error:
+        scopes, failures = [], [(source.label, as_cloud_error(error))]
+    for scope, (tried, errors) in zip(
+        scopes, run_each(partial(_try_scope, engine, source), scopes), strict=True
+    ):
+        answered |= tried.answered
+        failures += [(str(scope), error) for error in errors]
+    declared = {call.name: call for call in cloud.operations_of(source)}
+    return list(_findings(source.label, declared, answered | caller.answered, failures))
+
+
+def _try_scope(engine: Engine, source: Source, scope: Scope) -> tuple[Caller, list[CloudError]]:
+    cloud = cloud_named(scope.cloud)
+    caller = Caller(engine.settings.deadline.total_seconds(), cloud.concurrency, str(scope))
+    open_reader = engine.reader_of(Target(scope, (source,)), caller)
+    found = Collector(open_reader, [source], caller, engine.settings).collect(dict)[1]
+    if cloud.node_operation:
+        samples = (
+            next((n for n in rows.nodes.values() if n.instance_id), None) for rows in found.read.values()
+        )
+        Describer(open_reader, cloud.node_operation, caller, engine.settings).describe(
+            found.read, list(filter(None, samples))
+        )
+    errors = [found.error] if found.error else [unread.error for unread in found.unread.values()]
+    optional = {call.name for call in cloud.operations if not call.required}
+    refused = {*caller.warnings, *(caller.failures.keys() - caller.answered)} & optional
+    return caller, errors + [caller.failures[name] for name in sorted(refused)]
+
+
+def _findings(
+    label: str, declared: dict[str, Operation], answered: set[str], failures: list[tuple[str, CloudError]]
+) -> Iterator[Finding]:
+    failed = {(where, error.operation or error.kind): error for where, error in failures}
+    for name, call in declared.items():
+        if all(name != failed_call for _, failed_call in failed):
+            result: Literal["ok", "not tried"] = "ok" if name in answered else "not tried"
+            yield Finding(label, name, result, call.required)
+    for (where, name), error in failed.items():
+        costs = declared[name].supplies if name in declared else ()
+        yield Finding(where, name, "failed", not costs, f"{error.kind}: {error.cause}", costs, error.advice)
+
+
+def _attempt(subject: str, call: str, work: Callable[[], object]) -> Finding:
+    try:
+        work()
+    except (StoreError, BusError) as error:
+        return Finding(subject, call, "failed", cause=str(error))
+    return Finding(subject, call, "ok")
+
+
+def _probe_writes(objects: Objects) -> None:
+    """Some S3 look-alikes ignore write conditions, and overlapping syncs would then lose events."""
+    objects.put(_PROBE_KEY, b"{}")
+    if objects.swap(_PROBE_KEY, b"{}", None) or objects.swap(_PROBE_KEY, b"{}", '"stale"'):
+        raise StoreError("the store ignores If-Match or If-None-Match, so it cannot commit safely.")

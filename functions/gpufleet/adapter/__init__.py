@@ -1,0 +1,1 @@
+"""What a cloud implements, and what it is given to do so."""

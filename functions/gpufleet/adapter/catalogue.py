@@ -1,0 +1,70 @@
+"""Which accelerators a machine type has: `gpus.toml`, then the config's own entries on top."""
+
+import tomllib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Any, TypedDict
+
+from pydantic import Field
+
+from gpufleet.support.config_table import ConfigModel
+
+
+class MachineType(ConfigModel):
+    gpu_count: int | float | None = Field(default=None, ge=0)
+    """0 for a CPU machine. Leave it out where the cloud reports the count."""
+    gpu_model: str | None = None
+    gpu_vendor: str | None = None
+    gpu_memory_mib: int | None = Field(default=None, gt=0)
+    """Per device."""
+
+
+class Gpus(TypedDict):
+    """A node's GPU columns."""
+
+    gpu_vendor: str | None
+    gpu_model: str | None
+    gpu_count: int | float | None
+    gpu_memory_mib: int | None
+
+
+@cache
+def _built_in() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
+
+
+class Catalogue:
+    def __init__(self, cloud: str, added: Mapping[str, MachineType] | None = None) -> None:
+        self._cloud = _built_in().get(cloud, {})
+        self._added = added or {}
+        self.gpus = cache(self._look_up)
+
+    def _look_up(
+        self, machine_type: str | None, count: float | None = None, accelerator: str | None = None
+    ) -> Gpus:
+        """`count` and `accelerator` are what the cloud reports of the machine, where it does."""
+        entry = self._entry(machine_type or "", accelerator or "")
+        listed = entry.get("gpu_count")
+        # A cloud reports a share of a GPU as a whole one.
+        if count is None or (listed is not None and 0 < listed < 1):
+            count = listed
+        if count == 0:
+            return Gpus(gpu_vendor=None, gpu_model=None, gpu_count=0, gpu_memory_mib=None)
+        model = entry.get("gpu_model")
+        return Gpus(
+            gpu_vendor=entry.get("gpu_vendor") or _built_in()["vendors"].get(model),
+            gpu_model=model,
+            gpu_count=int(count) if count is not None and count == int(count) else count,
+            gpu_memory_mib=entry.get("gpu_memory_mib"),
+        )
+
+    def _entry(self, machine_type: str, accelerator: str) -> dict[str, Any]:
+        entry = self._cloud.get("types", {}).get(machine_type)
+        if entry is None:
+            entry = self._cloud.get("accelerators", {}).get(accelerator)
+        if entry is None and any(fnmatchcase(machine_type, glob) for glob in self._cloud.get("cpu", ())):
+            entry = {"gpu_count": 0}
+        added = self._added.get(machine_type)
+        return {**(entry or {}), **(added.model_dump(exclude_none=True) if added else {})}

@@ -1,0 +1,110 @@
+"""What a cloud must provide. Adapters fetch and normalize; they never retry, diff, store or publish."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from gpufleet.adapter.caller import Caller, Operation
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.last_known import Known
+from gpufleet.adapter.source import Source
+from gpufleet.model.scope import Scope
+from gpufleet_schemas import Cluster, Group, Node
+
+S = TypeVar("S", bound=Source)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A cluster as a listing shows it."""
+
+    id: str
+    """The id that its record will have."""
+    name: str | None
+    raw: Any = None
+    dead: bool = False
+    """Listed as deleted: proof of removal, and never read."""
+
+
+@dataclass(frozen=True)
+class ClusterRead:
+    """One cluster, whole. The core sets `owner` and `alias_id`, and drops repeated ids."""
+
+    cluster: Cluster
+    groups: Sequence[Group]
+    nodes: Sequence[Node]
+    dead_nodes: frozenset[str] = frozenset()
+    """The ids of nodes listed as deleted."""
+
+
+class Reader(ABC):
+    """Reads one scope once, from several threads. Reading it again takes a new reader."""
+
+    @abstractmethod
+    def list_clusters(self) -> list[Listed]:
+        """Every cluster in the scope, or a `CloudError`."""
+
+    @abstractmethod
+    def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
+        """The cluster with all its groups and nodes, or a `CloudError`: never a part.
+
+        A second reader may be asked this of a `Listed` from the first, without listing again.
+        """
+
+    def selects(self, listed: Listed, source: Source) -> bool:
+        """Whether the source's filters let the cluster through."""
+        return True
+
+    def describe_node(self, node: Node) -> Node:
+        """The node with what `Cloud.node_operation` supplies filled in, and that call no longer pending."""
+        return node
+
+
+class Session(ABC):
+    """One source's clients and tokens, kept between syncs for as long as its secret is the same."""
+
+    @abstractmethod
+    def scopes(self, caller: Caller) -> list[Scope]:
+        """Every scope of the source, or a `CloudError`."""
+
+    @abstractmethod
+    def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader: ...
+
+
+class Cloud(ABC, Generic[S]):
+    """A cloud's declarations. Its package exports one as `CLOUD`, and imports no SDK until `connect`."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    source_model: type[S]
+    example: ClassVar[dict[str, Any]]
+    """The keys of a minimal source, for `gpufleet init`."""
+    operations: ClassVar[tuple[Operation, ...]]
+    concurrency: ClassVar[int] = 16
+    node_operation: ClassVar[Operation | None] = None
+    """A per-node call. The core makes it for nodes that have it pending, and for each node once a day."""
+
+    @abstractmethod
+    def connect(self, source: S, secret: str | None) -> Session:
+        """Make no call yet. `secret` is the text behind `credentials`; without it, the local convention."""
+
+    @abstractmethod
+    def detect(self) -> dict[str, Any] | None:
+        """A source table for the credentials on this machine, found without a network call."""
+
+    @abstractmethod
+    def policy(self, sources: Sequence[S]) -> str:
+        """The least-privilege grants for these sources, ready to apply."""
+
+    @abstractmethod
+    def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
+        """The console page of the node, else the cluster, else the scope."""
+
+    def operations_of(self, source: S) -> tuple[Operation, ...]:
+        """The operations that this source may call."""
+        return tuple(each for each in self.operations if source.discovers or not each.discovery)
+
+    def role_statements(self, source: S) -> list[dict[str, Any]]:
+        """IAM statements that a Lambda role needs for this source, apart from reading its secret."""
+        return []

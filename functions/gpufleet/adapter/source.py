@@ -1,0 +1,82 @@
+"""What every `[[source]]` table has. Each cloud adds its own keys."""
+
+from abc import abstractmethod
+from fnmatch import fnmatchcase
+from hashlib import sha256
+
+from pydantic import ValidationInfo, field_validator
+
+from gpufleet.model.scope import Scope
+from gpufleet.support.config_table import ConfigModel, Words, beside_config
+from gpufleet.support.http import checked_url
+from gpufleet.support.redaction import has_secret_form
+from gpufleet.support.secrets import shown_reference
+
+
+class Source(ConfigModel):
+    cloud: str
+    credentials: str | None = None
+    """`secret:NAME` in Secrets Manager, `file:PATH` or `env:NAME`. Default: the cloud's local convention."""
+    endpoint: str | None = None
+    """One base URL for all of this source's calls."""
+    include: Words = ()
+    """Keep the discovered accounts, compartments, folders or projects whose id or name matches a glob."""
+    exclude: Words = ()
+    """Leave out the discovered ones whose id or name matches a glob."""
+
+    @field_validator("credentials")
+    @classmethod
+    def _name_a_place(cls, reference: str | None, info: ValidationInfo) -> str | None:
+        if reference is None:
+            return None
+        scheme, _, name = (part.strip() for part in reference.partition(":"))
+        scheme = scheme.lower()
+        if scheme not in ("file", "env", "secret") or not name or has_secret_form(name):
+            raise ValueError("must say where the credentials are: secret:NAME, file:PATH or env:NAME")
+        return f"file:{beside_config(name, info)}" if scheme == "file" else f"{scheme}:{name}"
+
+    @field_validator("endpoint")
+    @classmethod
+    def _be_safe_for_credentials(cls, url: str | None) -> str | None:
+        return url and checked_url(url)
+
+    @property
+    def fingerprint(self) -> str:
+        """Names this source in the store and in queue messages."""
+        return sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
+
+    @property
+    def label(self) -> str:
+        """Names this source to a person, while its scopes are not known."""
+        lists = (value for _, value in self if isinstance(value, tuple))
+        words = [word for value in lists for word in value if isinstance(word, str)]
+        return f"{self.cloud} source ({', '.join(words[:4])})" if words else f"{self.cloud} source"
+
+    @property
+    @abstractmethod
+    def discovers(self) -> bool:
+        """Whether its scopes are searched for, and so worth caching, rather than listed in the config."""
+
+    @abstractmethod
+    def may_cover(self, scope: Scope) -> bool:
+        """False if the config alone shows that the scope is not this source's."""
+
+    @property
+    def filters_clusters(self) -> bool:
+        """Whether it may leave out some of a scope's clusters."""
+        return False
+
+    def admits(self, *names: str | None) -> bool:
+        """Whether `include` and `exclude` let through what discovery found under these ids and names."""
+
+        def matches(patterns: tuple[str, ...]) -> bool:
+            return any(fnmatchcase(name, pattern) for name in names if name for pattern in patterns)
+
+        return (not self.include or matches(self.include)) and not matches(self.exclude)
+
+    def deploy_problems(self) -> list[str]:
+        """The lines to change before this source can run on Lambda."""
+        if self.credentials and not self.credentials.startswith("secret:"):
+            written = shown_reference(self.credentials)
+            return [f'credentials = "{written}": write "secret:gpufleet/{self.cloud}" instead']
+        return []

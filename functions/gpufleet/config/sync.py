@@ -1,0 +1,69 @@
+"""The config keys that a sync reads."""
+
+from datetime import timedelta
+
+from pydantic import Field, field_validator
+
+from gpufleet.adapter.catalogue import MachineType
+from gpufleet.support.config_table import ConfigModel, Duration, Words
+from gpufleet_schemas import Cluster, Group
+
+_IDLE_FACTOR = 12
+_IDLE_LIMIT = timedelta(hours=1)
+
+
+class DeclaredGroup(ConfigModel):
+    cluster: str
+    """The cluster's name, id or native id."""
+    name: str = "default"
+    cloud: str | None = None
+    """Tells apart clusters of one name."""
+    desired_nodes: int = Field(ge=0)
+
+
+class Settings(ConfigModel):
+    interval: Duration = timedelta(minutes=5)
+    """How often each scope is synced."""
+    deadline: Duration = timedelta(minutes=4)
+    """The longest that one scope's sync may take."""
+    shortfall_after: Duration = timedelta(minutes=30)
+    """For how much observed time a group must be short before `group.short`."""
+    shortfall_tolerance: float = Field(default=0.05, ge=0, le=1)
+    """The share of `desired_nodes` that may be missing without a group being short."""
+    owner_labels: Words = ("owner", "team")
+    """The first of these labels on a node, else on its cluster, is its `owner`."""
+    machine_types: dict[str, MachineType] = Field(default_factory=dict)
+    """Additions and corrections to the GPU catalogue."""
+    groups: tuple[DeclaredGroup, ...] = Field(default=(), alias="group")
+    """Desired sizes, for groups whose cloud has none."""
+
+    @field_validator("interval", "deadline")
+    @classmethod
+    def _be_positive(cls, span: timedelta) -> timedelta:
+        if not span:
+            raise ValueError("must be longer than zero")
+        return span
+
+    @property
+    def idle_interval(self) -> timedelta:
+        """The interval of a discovered scope that has never held a cluster."""
+        return max(self.interval, min(_IDLE_FACTOR * self.interval, _IDLE_LIMIT))
+
+    def declared_size(self, cluster: Cluster, group: Group) -> int | None:
+        for declared in self.groups:
+            if (
+                declared.cluster in (cluster.name, cluster.id, cluster.native_id)
+                and declared.name == group.name
+                and (declared.cloud or cluster.cloud).lower() == cluster.cloud
+            ):
+                return declared.desired_nodes
+        return None
+
+    def owner_in(self, labels: dict[str, str]) -> str | None:
+        """`Owner` counts as `owner`, since clouds differ on case."""
+        if not labels:
+            return None
+        folded = {key.lower(): value for key, value in labels.items()}
+        return next(
+            filter(None, (labels.get(key) or folded.get(key.lower()) for key in self.owner_labels)), None
+        )

@@ -1,0 +1,1 @@
+"""Gets committed events to the bus and to subscribers."""

@@ -1,0 +1,1 @@
+"""What a sync reads, remembers and commits. No I/O."""

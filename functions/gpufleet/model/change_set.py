@@ -1,0 +1,57 @@
+"""What one commit changed: its events, and the gaps and incidents that history needs."""
+
+from typing import NamedTuple
+
+from gpufleet_schemas import Event, Incident
+from gpufleet_schemas.base import Model, Time
+
+FORMAT = 1
+"""Raise it for any change that an older version would misread, or lose by rewriting a head."""
+
+
+class Versioned(Model):
+    """Every stored object carries the format it was written in."""
+
+    format: int
+
+
+class PackedEvent(NamedTuple):
+    name: str
+    line: bytes
+    """The CloudEvent as JSON."""
+
+    def event(self) -> Event:
+        return Event.model_validate_json(self.line)
+
+
+class Gap(Model):
+    """Time in which a cluster was not observed; with no cluster, the scope's list of clusters."""
+
+    cluster_id: str | None
+    start: Time
+    end: Time
+
+
+class ChangeSetHeader(Versioned):
+    scope: str
+    sequence: int
+    time: Time
+    parent: str | None
+    """The key of the change set before it."""
+    snapshot: str | None
+    """The key of the snapshot in force after it."""
+    baseline: bool
+    """Its snapshot is the scope's first, and stands in for `added` events."""
+    first_event: int
+    events: int
+    gaps: tuple[Gap, ...]
+    """The gaps that this commit's reads ended."""
+    incidents: tuple[Incident, ...]
+    """Each incident that opened, got a successor or ended, as it now stands."""
+
+
+class ChangeSet(NamedTuple):
+    key: str
+    header: ChangeSetHeader
+    events: list[bytes]
+    """CloudEvents as JSON, in sequence."""

@@ -1,0 +1,61 @@
+"""What one sync brings to `reconcile`: its circumstances, and what it learned from the cloud."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, NamedTuple
+from uuid import NAMESPACE_URL, uuid5
+
+from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import Snapshot
+from gpufleet_schemas import Cluster, Node
+
+if TYPE_CHECKING:
+    from gpufleet.support.failures import CloudError
+
+
+@dataclass(frozen=True)
+class Run:
+    """One attempt to sync a scope."""
+
+    scope: Scope
+    id: str
+    time: datetime
+    interval: timedelta
+    idle_interval: timedelta
+    """The interval for as long as the scope has never held a cluster."""
+    shortfall_after: timedelta
+    shortfall_tolerance: float
+    supplies: Mapping[str, Sequence[str]]
+    """The fields that each of the cloud's optional operations supplies."""
+    console_url: Callable[[Scope, Cluster | None, Node | None], str]
+    store_address: str
+    snapshot_key: str
+    change_set_key: str
+    """Where this run's objects go, if it makes any."""
+
+    def new_id(self, what: str) -> str:
+        return str(uuid5(NAMESPACE_URL, f"gpufleet:{self.scope}:{self.id}:{what}"))
+
+
+class Unread(NamedTuple):
+    name: str | None
+    error: "CloudError"
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What was read completely is kept apart from what was not."""
+
+    error: "CloudError | None" = None
+    """Why the scope's clusters could not be listed. Nothing else is then known."""
+    read: Snapshot = field(default_factory=dict)
+    unread: Mapping[str, Unread] = field(default_factory=dict)
+    excluded: Set[str] = frozenset()
+    """Clusters that the config leaves out."""
+    dead: Set[str] = frozenset()
+    """Clusters and nodes that the cloud lists as deleted."""
+    warnings: tuple[str, ...] = ()
+    described_through: datetime | None = None
+    undescribed: tuple[str, ...] | None = None
+    """These two are None unless the per-node calls were made."""

@@ -1,0 +1,132 @@
+"""A scope's records at one commit.
+
+Records stay as their JSON lines beside the few fields that the core sorts them by. Equal lines are equal
+records, so a sync builds full models only for the few that differ.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Generic, TypeVar, cast
+
+from pydantic import TypeAdapter
+
+from gpufleet.model.change_set import Versioned
+from gpufleet_schemas import Cluster, Group, Node
+from gpufleet_schemas.base import Time
+
+R = TypeVar("R", bound=Cluster | Group | Node, covariant=True)
+M = TypeVar("M", bound=Cluster | Group | Node)
+
+_MODELS: dict[str, type[Cluster | Group | Node]] = {"cluster": Cluster, "group": Group, "node": Node}
+
+
+class SnapshotHeader(Versioned):
+    scope: str
+    sequence: int
+    time: Time
+    last_event: int
+    """Record events with a higher sequence apply on top of this snapshot."""
+    records: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Packed(Generic[R]):
+    """A record as its JSON line, with a copy of the few fields that the core looks at."""
+
+    record_type: str
+    id: str
+    name: str | None = None
+    cluster_id: str = ""
+    group: str = ""
+    state: str | None = None
+    instance_id: str | None = None
+    alias_id: str | None = None
+    owner: str | None = None
+    gpu_model: str | None = None
+    gpu_count: int | float | None = None
+    desired_nodes: int | None = None
+    dynamic: bool = False
+    purchase_option: str | None = None
+    pending: tuple[str, ...] = ()
+    line: bytes = b""
+
+    @property
+    def is_steady(self) -> bool:
+        """False for a node that its cloud or an autoscaler may take away at any time."""
+        return not self.dynamic and self.purchase_option not in ("spot", "flex_start")
+
+    def record(self) -> R:
+        return cast(R, _MODELS[self.record_type].model_validate_json(self.line))
+
+
+@cache
+def _parser() -> TypeAdapter[Packed[Cluster | Group | Node]]:
+    return TypeAdapter(Packed)
+
+
+def parse_line(line: bytes) -> Packed[Cluster | Group | Node]:
+    record = _parser().validate_json(line)
+    object.__setattr__(record, "line", line)  # This finishes building it, without the cost of a copy.
+    return record
+
+
+def packed(record: M) -> Packed[M]:
+    return cast(Packed[M], parse_line(record.__pydantic_serializer__.to_json(record)))
+
+
+@dataclass(frozen=True)
+class PackedCluster:
+    cluster: Packed[Cluster]
+    groups: Mapping[str, Packed[Group]] = field(default_factory=dict)
+    """By name."""
+    nodes: Mapping[str, Packed[Node]] = field(default_factory=dict)
+    """By id."""
+
+    def __iter__(self) -> Iterator[Packed[Cluster | Group | Node]]:
+        yield self.cluster
+        yield from (self.groups[name] for name in sorted(self.groups))
+        yield from (self.nodes[id] for id in sorted(self.nodes))
+
+
+Snapshot = Mapping[str, PackedCluster]
+"""By cluster id."""
+
+
+def nodes_by_id(snapshot: Snapshot) -> dict[str, Packed[Node]]:
+    return {id: node for held in snapshot.values() for id, node in held.nodes.items()}
+
+
+def groups_by_id(snapshot: Snapshot) -> dict[str, Packed[Group]]:
+    return {group.id: group for held in snapshot.values() for group in held.groups.values()}
+
+
+def with_nodes(snapshot: Snapshot, nodes: Iterable[Packed[Node]]) -> Snapshot:
+    """A copy with these nodes put in their clusters."""
+    by_cluster: dict[str, dict[str, Packed[Node]]] = defaultdict(dict)
+    for node in nodes:
+        by_cluster[node.cluster_id][node.id] = node
+    changed = {
+        id: replace(snapshot[id], nodes={**snapshot[id].nodes, **new}) for id, new in by_cluster.items()
+    }
+    return {**snapshot, **changed}
+
+
+def to_lines(snapshot: Snapshot) -> list[bytes]:
+    return [record.line for id in sorted(snapshot) for record in snapshot[id]]
+
+
+def from_lines(lines: Iterable[bytes]) -> Snapshot:
+    """Raises `KeyError` unless each cluster comes before its groups and nodes."""
+    clusters: dict[str, Packed[Cluster]] = {}
+    groups: dict[str, dict[str, Packed[Group]]] = {}
+    nodes: dict[str, dict[str, Packed[Node]]] = {}
+    for record in map(parse_line, lines):
+        if record.record_type == "node":
+            nodes[record.cluster_id][record.id] = cast(Packed[Node], record)
+        elif record.record_type == "group":
+            groups[record.cluster_id][record.name or ""] = cast(Packed[Group], record)
+        else:
+            clusters[record.id], groups[record.id], nodes[record.id] = cast(Packed[Cluster], record), {}, {}
+    return {id: PackedCluster(cluster, groups[id], nodes[id]) for id, cluster in clusters.items()}

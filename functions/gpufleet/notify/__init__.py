@@ -1,1 +1,0 @@
-"""Subscriptions: which events go where, and how they read."""

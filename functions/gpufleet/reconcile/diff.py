@@ -1,0 +1,155 @@
+"""Compares two snapshots, field by field where their lines differ, and says what caused each difference.
+
+Guarantee 3: different bytes are only a candidate. A record whose fields are equal, or that differs only by
+fields its stored line predates, makes no change.
+Guarantee 5: such a record keeps its stored line, so a snapshot never moves without an event.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from gpufleet.model.head import Reads
+from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, groups_by_id, nodes_by_id
+from gpufleet_schemas import Change, Cluster, Group, Node
+from gpufleet_schemas.events import Cause
+
+R = TypeVar("R", bound=Cluster | Group | Node, covariant=True)
+
+_FROM_CATALOGUE = ("gpu_vendor", "gpu_model", "gpu_count", "gpu_memory_mib", "gpus_per_node")
+
+
+@dataclass(frozen=True, slots=True)
+class Difference(Generic[R]):
+    before: Packed[R] | None
+    after: Packed[R] | None
+    changes: Mapping[str, Change] = field(default_factory=dict)
+    cause: Cause = "cloud"
+
+    @property
+    def latest(self) -> Packed[R]:
+        record = self.after or self.before
+        assert record is not None
+        return record
+
+    @property
+    def turns_failed(self) -> bool:
+        was = self.before.state if self.before else None
+        return self.after is not None and self.after.state == "failed" != was
+
+
+@dataclass(frozen=True)
+class Differences:
+    clusters: Sequence[Difference[Cluster]] = ()
+    groups: Sequence[Difference[Group]] = ()
+    nodes: Sequence[Difference[Node]] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.clusters or self.groups or self.nodes)
+
+
+def compare(previous: Snapshot, current: Snapshot) -> tuple[Snapshot, Differences]:
+    """The snapshot to store, in which each unchanged record has its stored line, and what differs."""
+
+    def clusters_by_id(snapshot: Snapshot) -> dict[str, Packed[Cluster]]:
+        return {id: held.cluster for id, held in snapshot.items()}
+
+    clusters, same_clusters = _compare(clusters_by_id(previous), clusters_by_id(current))
+    groups, same_groups = _compare(groups_by_id(previous), groups_by_id(current))
+    nodes, same_nodes = _compare(nodes_by_id(previous), nodes_by_id(current))
+    if same_clusters or same_groups or same_nodes:
+        current = {
+            id: PackedCluster(
+                same_clusters.get(id, held.cluster),
+                {name: same_groups.get(group.id, group) for name, group in held.groups.items()},
+                {node.id: same_nodes.get(node.id, node) for node in held.nodes.values()},
+            )
+            for id, held in current.items()
+        }
+    return current, Differences(clusters, groups, nodes)
+
+
+def _compare(
+    old: Mapping[str, Packed[R]], new: Mapping[str, Packed[R]]
+) -> tuple[list[Difference[R]], dict[str, Packed[R]]]:
+    """The differences, and the old records whose lines differ from the new ones but whose fields do not."""
+    differences, same = [], {}
+    for id in sorted(old.keys() | new.keys()):
+        before, after = old.get(id), new.get(id)
+        if before is None or after is None:
+            differences.append(Difference(before, after))
+        elif before.line != after.line:
+            if changes := dict(_changes(before.record(), after.record(), "")):
+                differences.append(Difference(before, after, changes))
+            else:
+                same[id] = before
+    return differences, same
+
+
+def _changes(before: Any, after: Any, path: str) -> Iterator[tuple[str, Change]]:
+    if isinstance(before, BaseModel) and type(before) is type(after):
+        stored = before.model_fields_set
+        for name, value in after:
+            if name in stored:
+                yield from _changes(getattr(before, name), value, f"{path}{name}.")
+    elif isinstance(before, dict) and isinstance(after, dict):
+        for key in sorted(before.keys() | after.keys()):
+            yield from _changes(before.get(key), after.get(key), f"{path}{key}.")
+    elif before != after and not _equal_lists(before, after):
+        was, now = (to_jsonable_python(value, by_alias=False) for value in (before, after))
+        yield path[:-1], Change(before=was, after=now)
+
+
+def _equal_lists(before: Any, after: Any) -> bool:
+    are_lists = isinstance(before, list | tuple) and isinstance(after, list | tuple)
+    if not are_lists or len(before) != len(after):
+        return False
+    return not any(any(_changes(was, now, "")) for was, now in zip(before, after, strict=True))
+
+
+def with_causes(
+    differences: Differences, last: Reads, excluded: Set[str], supplies: Mapping[str, Sequence[str]]
+) -> Differences:
+    """Tells a change in the cloud from a change in what gpufleet knows of it, or is told to watch."""
+
+    def explained(difference: Difference[R], of_clusters: Mapping[str, Cause]) -> Difference[R]:
+        before, after = difference.before, difference.after
+        cluster_id = difference.latest.cluster_id or difference.latest.id
+        cause: Cause
+        if after is None:
+            cause = "config" if cluster_id in excluded else "cloud"
+        elif before is None:
+            cause = _cause_of_arrival(cluster_id, last)
+        elif difference.changes.keys() == {"owner"}:
+            # Its own labels are as they were, so its cluster's changed, or `owner_labels` did.
+            cause = of_clusters.get(cluster_id, "config")
+        else:
+            answered = set(before.pending) - set(after.pending)
+            learned = [path for operation in answered for path in supplies.get(operation, ())]
+            cause = "enrichment" if _only_learned(difference.changes.keys(), learned) else "cloud"
+        return replace(difference, cause=cause)
+
+    clusters = [explained(each, {}) for each in differences.clusters]
+    causes = {each.latest.id: each.cause for each in clusters if each.changes}
+    return Differences(
+        clusters,
+        [explained(each, causes) for each in differences.groups],
+        [explained(each, causes) for each in differences.nodes],
+    )
+
+
+def _cause_of_arrival(cluster_id: str, last: Reads) -> Cause:
+    if cluster_id in last.excluded:
+        return "config"
+    listed_but_never_read = cluster_id in last.clusters and last.clusters[cluster_id].read_at is None
+    return "enrichment" if listed_but_never_read else "cloud"
+
+
+def _only_learned(changed: Set[str], learned: Sequence[str]) -> bool:
+    if "state" in changed or "instance_id" in changed:
+        return False
+    explained = tuple(f"{path}." for path in (*learned, *_FROM_CATALOGUE, "pending", "owner"))
+    return all(f"{path}.".startswith(explained) for path in changed)

@@ -1,0 +1,229 @@
+"""Words a sync's events, and fills in their context so that a subscriber needs no second look-up."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from gpufleet.model.change_set import PackedEvent
+from gpufleet.model.observation import Run
+from gpufleet.model.snapshot import Packed, Snapshot, nodes_by_id
+from gpufleet.reconcile.diff import Difference, Differences
+from gpufleet.reconcile.incidents import NodeStory
+from gpufleet.support.values import counted, distinct, only
+from gpufleet_schemas import Baseline, Cluster, Event, EventData, Group, Node
+from gpufleet_schemas.events import TYPE_PREFIX
+
+_MAX_SUMMARY_CHARACTERS = 400
+_MAX_BROKEN = 100
+_MAX_FIELDS_NAMED = 4
+
+
+class Draft(NamedTuple):
+    """An event that has yet to get its number."""
+
+    name: str
+    subject: str
+    data: EventData
+
+
+def numbered(run: Run, drafts: Iterable[Draft], first: int) -> list[PackedEvent]:
+    """Each is packed as it comes, since a storm's events would not fit in memory as models."""
+    events, scope = [], str(run.scope)
+    for number, (name, subject, data) in enumerate(drafts, first):
+        event = Event(
+            id=run.new_id(f"event {number}"),
+            source=scope,
+            type=TYPE_PREFIX + name,
+            subject=subject,
+            time=run.time,
+            sequence=f"{number:016d}",
+            data=data,
+        )
+        events.append(PackedEvent(name, event.model_dump_json().encode()))
+    return events
+
+
+class Context:
+    """What is known of the scope in this sync, as events tell it."""
+
+    def __init__(self, run: Run, previous: Snapshot, current: Snapshot) -> None:
+        self.run, self.current = run, current
+        self.known: Snapshot = {**previous, **current}
+        """Every cluster of this sync, removed ones as they last were."""
+        self.previous = previous
+        self.cluster = cache(self._cluster)
+
+    def draft(
+        self,
+        name: str,
+        summary: str,
+        record: Cluster | Group | Node | None = None,
+        *,
+        subject: str | None = None,
+        severity: str = "info",
+        **data: Any,
+    ) -> Draft:
+        summary = " ".join(summary.split())[:_MAX_SUMMARY_CHARACTERS]
+        fields = self.run.scope._asdict() | self._about(record) | data
+        subject = subject or (record.id if record else str(self.run.scope))
+        return Draft(name, subject, EventData(summary=summary, severity=severity, record=record, **fields))
+
+    def group_counts(self, cluster_id: str, name: str) -> dict[str, Any]:
+        group = self.current[cluster_id].groups.get(name) if cluster_id in self.current else None
+        desired = group.desired_nodes if group else None
+        return {"group": name, "group_ready": self._ready[cluster_id, name], "group_desired": desired}
+
+    def _cluster(self, id: str) -> Cluster | None:
+        return self.known[id].cluster.record() if id in self.known else None
+
+    def _about(self, record: Cluster | Group | Node | None) -> dict[str, Any]:
+        scope, console_url = self.run.scope, self.run.console_url
+        if record is None:
+            return {
+                "console_url": console_url(scope, None, None),
+                "clusters": distinct(held.cluster.name for held in self.known.values()),
+                "owners": distinct(each.owner for held in self.known.values() for each in held),
+            }
+        cluster_id = record.id if isinstance(record, Cluster) else record.cluster_id
+        held, node = self.known[cluster_id], record if isinstance(record, Node) else None
+        about = {
+            "region": record.region,
+            "cluster_id": cluster_id,
+            "cluster_name": held.cluster.name,
+            "clusters": distinct([held.cluster.name]),
+            "console_url": console_url(scope, self.cluster(cluster_id), node),
+        }
+        if node:
+            return about | self.group_counts(cluster_id, node.group) | _about_node(node)
+        members = [n for n in held.nodes.values() if isinstance(record, Cluster) or n.group == record.name]
+        totals = {
+            "owner": held.cluster.owner,
+            "owners": distinct([held.cluster.owner, *(member.owner for member in members)]),
+            "gpu_model": only(distinct(member.gpu_model for member in members)),
+            "gpus_affected": _count_gpus(members),
+        }
+        if isinstance(record, Group):
+            return about | totals | self.group_counts(cluster_id, record.name)
+        return about | totals | {"reason": record.state_reason}
+
+    @cached_property
+    def _ready(self) -> Counter[tuple[str, str]]:
+        nodes = nodes_by_id(self.current).values()
+        return Counter((node.cluster_id, node.group) for node in nodes if node.state == "ready")
+
+
+def _about_node(node: Node) -> dict[str, Any]:
+    return {
+        "owner": node.owner,
+        "owners": distinct([node.owner]),
+        "node_id": node.id,
+        "instance_id": node.instance_id,
+        "hostname": node.hostname,
+        "private_ip": node.private_ip,
+        "reason": node.state_reason,
+        "gpu_model": node.gpu_model,
+        "gpus_affected": node.gpu_count,
+    }
+
+
+def _count_gpus(nodes: Iterable[Packed[Node]]) -> int | float:
+    return sum(node.gpu_count or 0 for node in nodes)
+
+
+def baseline_draft(context: Context) -> Draft:
+    """The one event that stands in for all the `added` events of a first sync."""
+    run, snapshot = context.run, context.current
+    nodes = nodes_by_id(snapshot).values()
+    failed_clusters = sorted(id for id, held in snapshot.items() if held.cluster.state == "failed")
+    failed_nodes = sorted(node.id for node in nodes if node.state == "failed")
+    baseline = Baseline(
+        clusters=len(snapshot),
+        groups=sum(len(held.groups) for held in snapshot.values()),
+        nodes=len(nodes),
+        gpus=_count_gpus(nodes),
+        uncounted_nodes=sum(node.gpu_count is None for node in nodes),
+        failed_clusters=len(failed_clusters),
+        failed_nodes=len(failed_nodes),
+        broken=tuple((failed_clusters + failed_nodes)[:_MAX_BROKEN]),
+        snapshot=f"{run.store_address}/{run.snapshot_key}",
+    )
+    summary = (
+        f"First sync of {run.scope}: {counted(baseline.clusters, 'cluster')}, "
+        f"{counted(baseline.nodes, 'node')} ({baseline.failed_nodes} failed), {counted(baseline.gpus, 'GPU')}"
+    )
+    return context.draft("sync.baseline", summary, baseline=baseline)
+
+
+def record_drafts(
+    context: Context, differences: Differences, stories: Mapping[str, NodeStory]
+) -> Iterator[Draft]:
+    """One event for each record that differs. Parents arrive before their children and leave after them."""
+    parents: list[Difference[Cluster | Group]] = [*differences.clusters, *differences.groups]
+    yield from (_parent_draft(context, parent) for parent in parents if parent.after)
+    for node in sorted(differences.nodes, key=lambda difference: difference.before is None):
+        yield _node_draft(context, node, stories[node.latest.id])
+    yield from (_parent_draft(context, parent) for parent in reversed(parents) if not parent.after)
+
+
+def _parent_draft(context: Context, difference: Difference[Cluster | Group]) -> Draft:
+    record = difference.latest.record()
+    verb, detail = _plain_verb(difference)
+    if isinstance(record, Group):
+        summary, severity = f"Group {record.name} of {record.cluster_name} {verb}{detail}", "info"
+    elif difference.turns_failed:
+        summary, severity = f"Cluster {record.name or record.native_id} failed{_because(record)}", "critical"
+    else:
+        summary, severity = f"Cluster {record.name or record.native_id} {verb}{detail}", "info"
+    return _record_draft(context, difference, record, verb, summary, severity)
+
+
+def _node_draft(context: Context, difference: Difference[Node], story: NodeStory) -> Draft:
+    node, before = difference.latest.record(), difference.before
+    if story.replaces:
+        verb, detail = "replaced", f" {story.replaces.instance_id or story.replaces.id}, and is {node.state}"
+    elif difference.turns_failed:
+        verb, detail = "failed", _because(node)
+    elif story.repaired or (before and before.state == "failed" and node.state == "ready"):
+        verb, detail = "recovered", ""
+    else:
+        verb, detail = _plain_verb(difference)
+    summary = f"Node {node.name or node.instance_id or node.id} of {node.cluster_name} {verb}{detail}"
+    severity = "warning" if story.opens else "info"
+    data = {"incident_id": story.incident_id, "replaces": story.replaces}
+    return _record_draft(context, difference, node, verb, summary, severity, **data)
+
+
+def _record_draft(
+    context: Context,
+    difference: Difference[Cluster | Group | Node],
+    record: Cluster | Group | Node,
+    verb: str,
+    summary: str,
+    severity: str,
+    **data: Any,
+) -> Draft:
+    return context.draft(
+        f"{record.record_type}.{verb}",
+        summary,
+        record,
+        severity=severity if difference.cause == "cloud" else "info",
+        cause=difference.cause,
+        changes=difference.changes,
+        **data,
+    )
+
+
+def _plain_verb(difference: Difference[Cluster | Group | Node]) -> tuple[str, str]:
+    if not difference.changes:
+        return "added" if difference.after else "removed", ""
+    for field in ("state", "desired_nodes"):
+        if change := difference.changes.get(field):
+            return "changed", f": {field} from {change.before} to {change.after}"
+    fields = list(difference.changes)
+    more = len(fields) - _MAX_FIELDS_NAMED
+    return "changed", f": {', '.join(fields[:_MAX_FIELDS_NAMED])}{f' and {more} more' if more > 0 else ''}"
+
+
+def _because(record: Cluster | Node) -> str:
+    return f": {record.state_reason}" if record.state_reason else ""

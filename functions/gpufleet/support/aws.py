@@ -1,0 +1,85 @@
+"""boto3 clients for gpufleet's own account: the store, the bus, queues and secrets."""
+
+import threading
+import time
+from functools import partial
+from typing import Any
+
+from gpufleet.support.logs import log_call
+from gpufleet.support.redaction import HIDDEN, shown_path
+
+_creating = threading.Lock()
+# The values in botocore's messages that botocore chose itself, and that no user or server supplied.
+_SAFE_VALUES = ("provider", "cred_var", "env_var", "method_name", "operation_name", "service_name")
+
+
+def own_client(service: str, region: str | None = None) -> Any:
+    """A new client on boto3's credential chain. Its endpoint follows `AWS_ENDPOINT_URL`."""
+    import boto3
+    from botocore.config import Config
+
+    config = Config(
+        connect_timeout=5,
+        read_timeout=15,
+        retries={"mode": "standard", "total_max_attempts": 3},
+        max_pool_connections=32,
+    )
+    with _creating:
+        session: Any = boto3.Session()
+        client = session.client(service, region_name=region, config=config)
+    client.meta.events.register("provide-client-params", _note_key)
+    client.meta.events.register("request-created", _note_start)
+    client.meta.events.register_first("needs-retry", partial(_log_attempt, service))
+    return client
+
+
+def region_of(name_or_arn: str) -> str | None:
+    parts = name_or_arn.split(":")
+    return parts[3] if parts[0] == "arn" and len(parts) > 4 else None
+
+
+def aws_errors() -> tuple[type[Exception], ...]:
+    """What a boto3 call may raise. Its credential providers let the errors of their files through."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    return BotoCoreError, ClientError, OSError
+
+
+def explain(error: Exception) -> str:
+    """What boto3 raised, without the profile names, paths and command output that its own text quotes."""
+    from botocore import exceptions
+
+    if isinstance(error, exceptions.ClientError):
+        found = error.response.get("Error", {})
+        code, status = found.get("Code", ""), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        # Without a code of AWS's own, the message is the raw body.
+        return f"{code}: {found.get('Message')}".rstrip(".") if code.isalpha() else f"HTTP {status}"
+    if isinstance(error, exceptions.ProfileNotFound):
+        return "the AWS profile that is asked for does not exist (see AWS_PROFILE)"
+    if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
+        return f"no answer came ({type(error).__name__})"
+    if isinstance(error, exceptions.BotoCoreError):
+        values = {name: value if name in _SAFE_VALUES else HIDDEN for name, value in error.kwargs.items()}
+        if "path" in values:
+            values["path"] = shown_path(error.kwargs["path"])
+        return error.fmt.format(**values).rstrip(".")
+    if isinstance(error, OSError) and error.filename:
+        return f"{shown_path(error.filename)}: {error.strerror}"
+    return type(error).__name__
+
+
+def _note_key(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+    context["gpufleet_key"] = params.get("Key") or params.get("Prefix")
+
+
+def _note_start(request: Any, **_: Any) -> None:
+    request.context["gpufleet_began"] = time.monotonic()
+
+
+def _log_attempt(
+    service: str, operation: Any, attempts: int, response: Any, request_dict: dict[str, Any], **rest: Any
+) -> None:
+    context = request_dict["context"]
+    outcome = f"HTTP {response[0].status_code}" if response else type(rest["caught_exception"]).__name__
+    name = " ".join(filter(None, (operation.name, context["gpufleet_key"])))
+    log_call(service, name, context["gpufleet_began"], attempts, outcome)

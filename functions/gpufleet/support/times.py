@@ -1,0 +1,47 @@
+"""Times as people type them."""
+
+import re
+from datetime import UTC, date, datetime, timedelta
+
+from gpufleet.errors import UsageError
+from gpufleet.support.config_table import parse_duration
+from gpufleet_schemas.base import in_utc
+
+When = datetime | date | str
+
+DEFAULT_WINDOW = timedelta(days=30)
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+
+
+def parse_time(when: When, now: datetime) -> datetime:
+    """A date, a date and time, or a span such as `7d` before now. A time with no zone is UTC."""
+    if isinstance(when, datetime):
+        return in_utc(when)
+    text = str(when).strip().lower()
+    if text == "now":
+        return now
+    if text in _DAYS_AGO:
+        return now.replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=_DAYS_AGO[text])
+    try:
+        if not re.match(r"\d{4}-?\d\d-?\d\d", text):
+            return now - parse_duration(text.removeprefix("-").removesuffix("ago"))
+        text = re.sub(r"\s*(utc|gmt)$", "z", text)
+        text = re.sub(r"[t\s]+(\d):", r" 0\1:", text)
+        return in_utc(datetime.fromisoformat(re.sub(r"\s+(?=[+-])", "", text).upper()))
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{when!r} is not a time; write 2027-01-02, '2027-01-02 03:12', 2027-01-02T03:12+01:00, "
+            "or 7d for 7 days ago"
+        ) from None
+
+
+def parse_window(since: When | None, until: When | None, now: datetime) -> tuple[datetime, datetime]:
+    """Half-open, and by default the 30 days up to now."""
+    end = now if until is None else parse_time(until, now)
+    earliest = datetime.min.replace(tzinfo=UTC) + DEFAULT_WINDOW
+    start = max(end, earliest) - DEFAULT_WINDOW if since is None else parse_time(since, now)
+    if start > end:
+        raise UsageError(
+            f"the window starts at {start:%Y-%m-%d %H:%M} UTC, after its end at {end:%Y-%m-%d %H:%M} UTC"
+        )
+    return start, end

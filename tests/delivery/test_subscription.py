@@ -1,0 +1,68 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from gpufleet.config import parse_config
+from gpufleet.errors import ConfigError
+from tests.delivery.manual import code_blocks
+
+
+def subscription(**keys):
+    return parse_config({"subscription": [{"name": "ops", **keys}]}, Path()).subscriptions[0]
+
+
+def test_the_documented_subscriptions_cover_every_target_and_survive_a_round_trip(tmp_path):
+    config = parse_config(tomllib.loads("\n".join(code_blocks("subscriptions.md", "toml"))), tmp_path)
+    assert len({s.target for s in config.subscriptions}) == 7
+    assert [problem for s in config.subscriptions for problem in s.deploy_problems()] == []
+    assert parse_config(config.as_table(), tmp_path) == config
+
+
+@pytest.mark.parametrize("target", [{"slack": "secret:chat"}, {"email": "ops@example.com"}])
+def test_people_get_the_alerts_and_what_is_critical_unless_they_say_otherwise(story, target):
+    def received(**keys):
+        return list(filter(subscription(**target, **keys).filter.matches, story.events))
+
+    expected = [e for e in story.events if e.data.alert_id or e.data.severity == "critical"]
+    assert received() == received(min_severity="warning") == expected
+    assert received(events="*") == story.events
+
+
+def test_programs_get_everything(story):
+    assert all(map(subscription(webhook="secret:hook").filter.matches, story.events))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "has no target; give it exactly one of sqs, sns"),
+        ({"sqs": "q", "lambda": "f"}, "has sqs and lambda"),
+        ({"sqs": "https://sqs.example.com/1/q"}, "must be a queue's ARN"),
+        ({"sns": "arn:aws:sns:us-east-1:111122223333:t.fifo"}, "FIFO topic"),
+        ({"lambda": "*"}, "a function's name or ARN"),
+        ({"email": "a@example.com, b@example.com"}, "put several in a list"),
+        ({"slak": "secret:chat"}, "did you mean 'slack'"),
+        ({"sqs": "q", "name": "on call"}, "letters, digits"),
+    ],
+)
+def test_a_bad_target_is_named(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        subscription(**keys)
+
+
+@pytest.mark.parametrize("prefix", ["", "secret:"])
+def test_an_address_pasted_into_the_config_is_refused_and_not_repeated(prefix):
+    with pytest.raises(ConfigError, match="the secret that holds the address") as error:
+        subscription(slack=f"{prefix}https://chat.example.com/hunter2")
+    assert "hunter2" not in str(error.value)
+
+
+def test_a_rule_too_long_for_eventbridge_is_a_problem():
+    clusters = [f"training-cluster-{number}" for number in range(100)]
+    assert (
+        subscription(slack="secret:chat", min_severity="warning", clusters=clusters[:60]).deploy_problems()
+        == []
+    )
+    [problem] = subscription(slack="secret:chat", clusters=clusters).deploy_problems()
+    assert "allows 2,048" in problem
