@@ -8,6 +8,7 @@ import pytest
 
 from gpufleet.errors import StoreError, UsageError
 from gpufleet.history.upkeep import PERIOD, after_sync
+from gpufleet.store.chain import ChainReader
 from gpufleet.store.layout import CommitName
 from gpufleet.sync.commit import write_commit
 from tests.history.story import DAY, HOUR, START, Crash
@@ -83,7 +84,12 @@ def test_retention_drops_old_days_and_changes_no_later_answer_even_after_a_rebui
     story.compact()
     assert hours_of(story.stored("changes/")) == list(range(42, 91, 6))
     assert hours_of(story.stored("snapshots/"))[:2] == [0, 42]
-    assert hours_of(change.key for change in story.ledger.chain(story.ledger.heads()[0]))[-1] == 42
+    assert (
+        hours_of(change.key for change in ChainReader(story.ledger, story.ledger.heads()[0]).newest_first())[
+            -1
+        ]
+        == 42
+    )
     assert [key.split("/")[2] for key in story.stored("tables/events/")] == ["dt=2027-01-03", "dt=2027-01-04"]
     assert state_at(story, site, 48) == "ready"
     with pytest.raises(UsageError, match="retention has deleted the history before 2027-01-03"):
@@ -110,7 +116,7 @@ def test_a_missing_change_set_is_an_error_with_or_without_retention(story, site)
         body = story.ledger.objects.get(key).body
         story.ledger.objects.delete([key])
         with pytest.raises(StoreError, match="committed but missing"):
-            list(story.ledger.chain(story.ledger.heads()[0]))
+            list(ChainReader(story.ledger, story.ledger.heads()[0]).newest_first())
         story.ledger.objects.put(key, body)
         story.compact()
     assert len(story.stored("changes/")) == 4

@@ -4,6 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from gpufleet.store.chain import ChainReader
+
 
 def test_one_unreadable_cluster_leaves_the_others_syncing(synced, world, cluster):
     other = world.add_cluster("aws", "other", 2)
@@ -111,7 +113,11 @@ def test_the_read_that_ends_a_gap_records_it(synced, world):
     synced.events(minutes=15)
     assert ledger.heads()[0].chain.sequence == 1
     assert synced.names(minutes=35) == []
-    [gap] = [gap for gap in next(ledger.chain(ledger.heads()[0])).header.gaps if gap.cluster_id]
+    [gap] = [
+        gap
+        for gap in next(ChainReader(ledger, ledger.heads()[0]).newest_first()).header.gaps
+        if gap.cluster_id
+    ]
     assert (gap.start, gap.end) == (last_read + timedelta(minutes=5), world.now)
 
 

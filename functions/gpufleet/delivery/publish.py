@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpufleet.delivery.bus import Bus, batches
 from gpufleet.errors import BusError, StoreError
-from gpufleet.model.head import Head
+from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support.threads import run_each
 
@@ -32,7 +32,7 @@ def publish(ledger: Ledger, bus: Bus, at: HeadAt, stop_at: float) -> Published:
     sent = 0
     try:
         bus.verify()
-        accepted, problem = _send(bus, _unpublished(ledger, head), stop_at)
+        accepted, problem = _send(bus, ChainReader(ledger, head).unpublished_events(), stop_at)
         if accepted:
             # Guard: a bus that was deleted meanwhile has dropped them.
             bus.verify()
@@ -41,17 +41,6 @@ def publish(ledger: Ledger, bus: Bus, at: HeadAt, stop_at: float) -> Published:
     except (BusError, StoreError) as error:
         problem = str(error)
     return Published(sent, head.unpublished - sent, problem)
-
-
-def _unpublished(ledger: Ledger, head: Head) -> list[bytes]:
-    newest_first: list[bytes] = []
-    for change_set in ledger.chain(head):
-        newest_first += reversed(change_set.events)
-        if len(newest_first) >= head.unpublished:
-            return newest_first[: head.unpublished][::-1]
-    raise StoreError(
-        f"the change sets of {head.scope} lack some of its {head.unpublished} unpublished events"
-    )
 
 
 def _send(bus: Bus, events: list[bytes], stop_at: float) -> tuple[int, str | None]:

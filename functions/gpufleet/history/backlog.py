@@ -12,11 +12,12 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from gpufleet.errors import StoreError
-from gpufleet.history.log import chain_through, sequence_of
 from gpufleet.history.manifest import Manifest, rebuild_advice
 from gpufleet.history.tables import BASELINES, EVENTS, GAPS, HISTORY_OF, INCIDENTS, SCOPES
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader
 from gpufleet.model.head import Head
+from gpufleet.store.chain import ChainReader
+from gpufleet.store.layout import sequence_of
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.threads import run_each
 from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
@@ -63,9 +64,10 @@ class Backlog:
         return self._folder / f"{name}.jsonl"
 
     def _read_scope(self, head: Head) -> None:
-        mark = self.marks.get(head.scope) or self._start_at_cut(head)
+        chain = ChainReader(self._ledger, head)
+        mark = self.marks.get(head.scope) or self._start_at_boundary(chain)
         newest, reached = None, None
-        for change_set in chain_through(self._ledger, head, self._through, after=sequence_of(mark)):
+        for change_set in chain.through(self._through, after=sequence_of(mark)):
             header = change_set.header
             newest, reached = newest or change_set.key, header.parent
             if header.baseline:
@@ -79,15 +81,16 @@ class Backlog:
         if latest := newest or mark:
             self.marks[head.scope] = latest
 
-    def _start_at_cut(self, head: Head) -> str | None:
-        """Where retention has cut a chain, the snapshot at the cut stands in for the baseline."""
-        cut = self._ledger.cut(head.where)[0]
-        if cut is None:
+    def _start_at_boundary(self, chain: ChainReader) -> str | None:
+        """The snapshot at the retention boundary, if there is one, stands in for the baseline."""
+        boundary = chain.retention_boundary()[0]
+        if boundary is None:
             return None
-        self._write(self._baseline_rows(self._ledger.change_set(cut.change_set).header, cut.since), cut.since)
+        header = chain.change_set(boundary.change_set).header
+        self._write(self._baseline_rows(header, boundary.since), boundary.since)
         with self._lock:
-            self.kept_from = max(self.kept_from or date.min, cut.since.date())
-        return cut.change_set
+            self.kept_from = max(self.kept_from or date.min, boundary.since.date())
+        return boundary.change_set
 
     def _baseline_rows(self, header: ChangeSetHeader, time: datetime) -> Rows:
         lines = self._ledger.snapshot_lines(header.snapshot)[1] if header.snapshot else []

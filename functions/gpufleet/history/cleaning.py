@@ -10,14 +10,14 @@ from datetime import UTC, date, datetime, timedelta
 from itertools import groupby
 
 from gpufleet.history.literals import DAY, midnight
-from gpufleet.history.log import by_sequence, chain_through, listed, parent_of, sequence_of
 from gpufleet.history.manifest import Manifest
 from gpufleet.history.tables import TABLES
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
+from gpufleet.store.chain import ChainReader, RetentionBoundary
 from gpufleet.store.folder import TEMPORARY_PREFIX, FolderObjects
-from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key
-from gpufleet.store.ledger import Cut, Ledger
+from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key, sequence_of
+from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Objects
 from gpufleet.support.threads import run_each
 
@@ -34,9 +34,10 @@ def clean(
         number, head = numbered
         if number >= _PARALLEL_SCOPES and time.monotonic() > stop_at:
             return 0
-        doomed, swept[head.scope] = _surplus(ledger, head, swept.get(head.scope, 0), now)
+        chain = ChainReader(ledger, head)
+        doomed, swept[head.scope] = _surplus(chain, swept.get(head.scope, 0), now)
         if manifest.kept_from:
-            doomed |= _expired(ledger, head, midnight(manifest.kept_from), manifest.marks.get(head.scope))
+            doomed |= _expired(chain, midnight(manifest.kept_from), manifest.marks.get(head.scope))
         doomed -= {head.chain.snapshot, head.chain.baseline, head.chain.change_set}
         ledger.objects.delete(sorted(doomed))
         return len(doomed)
@@ -49,14 +50,14 @@ def clean(
     return swept, deleted + len(leftovers)
 
 
-def _surplus(ledger: Ledger, head: Head, swept: int, now: datetime) -> tuple[set[str], int]:
+def _surplus(chain: ChainReader, swept: int, now: datetime) -> tuple[set[str], int]:
     """Orphans and thinned snapshots, and the sequence up to which the scope need not be listed again."""
-    snapshots = listed(ledger, SNAPSHOTS, head.where)
+    head, snapshots = chain.head, chain.listed(SNAPSHOTS)
     # A day that was thinned and has several again may have got an orphan from a very slow sync.
     crowded = [snapshots[key].sequence for day in _by_day(snapshots, head) if len(day) > 1 for key in day]
     first = min([swept + 1, *crowded])
-    changes = listed(ledger, CHANGES, head.where, first)
-    committed = _committed(ledger, head, changes)
+    changes = chain.listed(CHANGES, first)
+    committed = chain.committed_among(changes)
 
     def is_orphan(name: CommitName) -> bool:
         if name.sequence > head.chain.sequence:
@@ -78,40 +79,28 @@ def _by_day(snapshots: dict[str, CommitName], head: Head) -> list[list[str]]:
     return [list(day) for _, day in groupby(keys, lambda key: snapshots[key].time.date())]
 
 
-def _committed(ledger: Ledger, head: Head, changes: dict[str, CommitName]) -> dict[int, CommitName]:
-    """The committed name of each listed sequence, where that can be told."""
-    rivals, committed = by_sequence(changes), {}
-    for sequence, keys in rivals.items():
-        if sequence == head.chain.sequence:
-            key = head.chain.change_set
-        elif sequence < head.chain.sequence:
-            key = keys[0] if len(keys) == 1 else parent_of(ledger, rivals.get(sequence + 1, []))
-        else:
-            key = None
-        if key:
-            committed[sequence] = CommitName.parse(key)
-    return committed
-
-
-def _expired(ledger: Ledger, head: Head, since: datetime, mark: str | None) -> set[str]:
-    """Cut the chain at its last change set before `since`, and return what lies behind the cut."""
-    cut, version = ledger.cut(head.where)
-    if cut is None or cut.since < since:
-        start = sequence_of(cut.change_set) - 1 if cut else 0
-        last = next(chain_through(ledger, head, since - timedelta.resolution, after=start), None)
+def _expired(chain: ChainReader, since: datetime, compacted_through: str | None) -> set[str]:
+    """Move the retention boundary to the last change set before `since`, and return what lies behind it."""
+    head = chain.head
+    boundary, version = chain.retention_boundary()
+    if boundary is None or boundary.since < since:
+        start = sequence_of(boundary.change_set) - 1 if boundary else 0
+        last = next(chain.through(since - timedelta.resolution, after=start), None)
         if (
             last
-            and last.header.sequence <= sequence_of(mark)
+            and last.header.sequence <= sequence_of(compacted_through)
             and last.header.first_event - 1 <= head.chain.last_event - head.unpublished
         ):
-            moved = Cut(format=FORMAT, change_set=last.key, since=since)
-            if ledger.objects.swap(retention_key(head.where), moved.model_dump_json().encode(), version):
-                cut = moved
-    if cut is None:
+            moved = RetentionBoundary(format=FORMAT, change_set=last.key, since=since)
+            if chain.ledger.objects.swap(
+                retention_key(head.where), moved.model_dump_json().encode(), version
+            ):
+                boundary = moved
+    if boundary is None:
         return set()
-    changes = listed(ledger, CHANGES, head.where, end=sequence_of(cut.change_set))
-    needed = ledger.change_set(cut.change_set).header.snapshot
-    return {*changes, *listed(ledger, SNAPSHOTS, head.where, end=sequence_of(needed))}
+    changes = chain.listed(CHANGES, end=sequence_of(boundary.change_set))
+    needed = chain.change_set(boundary.change_set).header.snapshot
+    return {*changes, *chain.listed(SNAPSHOTS, end=sequence_of(needed))}
 
 
 def _expired_days(objects: Objects, kept_from: date | None) -> list[str]:

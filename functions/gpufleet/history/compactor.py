@@ -24,7 +24,7 @@ from gpufleet.history.manifest import Manifest, load_manifest
 from gpufleet.history.merge import Merge
 from gpufleet.history.tables import TABLES, TIME, Table
 from gpufleet.model.head import Head
-from gpufleet.store.layout import CommitName
+from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import Ledger
 
 _ATTEMPTS = 4
@@ -88,7 +88,9 @@ class _Run:
     def catch_up(self, heads: Sequence[Head], horizon: datetime) -> bool:
         """Works through whole days, oldest first, and saves after each step."""
         baselines = [
-            CommitName.parse(head.chain.baseline).time.date() for head in heads if head.chain.baseline
+            ChainReader(self._ledger, head).name_of(head.chain.baseline).time.date()
+            for head in heads
+            if head.chain.baseline
         ]
         done = self.manifest.last_day or min(baselines, default=horizon.date()) - DAY
         step_days = 1

@@ -11,15 +11,17 @@ from gpufleet.errors import UsageError
 from gpufleet.history.backlog import horizon_of
 from gpufleet.history.literals import DAY, midnight, timestamp
 from gpufleet.history.manifest import Manifest, load_manifest
-from gpufleet.history.moments import differences, snapshot_at
 from gpufleet.history.question import Window, encodable
 from gpufleet.history.reports import REPORTS, report_name, report_query, views
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import PackedCluster, Snapshot
+from gpufleet.reconcile.diff import Difference, compare
+from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.config_table import parse_duration
 from gpufleet.support.threads import run_each
 from gpufleet.support.times import DEFAULT_WINDOW, When, parse_time, parse_window
+from gpufleet_schemas import Cluster, Group, Node
 
 if TYPE_CHECKING:
     from gpufleet.history.reading import Reading
@@ -63,9 +65,7 @@ class History:
     def diff(self, t1: When, t2: When) -> Rows:
         """A row for each record that differs between two times."""
         before, after = map(self._snapshots, parse_window(t1, t2, self._now))
-        return [
-            row for (_, old), (_, new) in zip(before, after, strict=True) for row in differences(old, new)
-        ]
+        return [row for (_, old), (_, new) in zip(before, after, strict=True) for row in _diff_rows(old, new)]
 
     def find(self, text: str) -> Rows:
         """Each version of each node that ever had this id, name, instance id, hostname or IP."""
@@ -118,7 +118,7 @@ class History:
         manifest, heads = self._state
         if manifest.kept_from and moment.date() < manifest.kept_from:
             raise UsageError(f"retention has deleted the history before {manifest.kept_from} 00:00 UTC")
-        return run_each(lambda head: (head, snapshot_at(self._ledger, head, moment)), heads)
+        return run_each(lambda head: (head, ChainReader(self._ledger, head).snapshot_at(moment)), heads)
 
     def _stale_by_head(self, head: Head, cluster_id: str, moment: datetime) -> bool | None:
         """None if the cluster has been read since, so that only a gap that has ended can tell."""
@@ -150,3 +150,20 @@ class History:
         start = self._now if since is None else ahead(since)
         end = min(start, _LATEST) + DEFAULT_WINDOW if until is None else ahead(until)
         return parse_window(start, end, self._now)
+
+
+def _diff_rows(before: Snapshot, after: Snapshot) -> Iterator[dict[str, Any]]:
+    """A row for each record that differs, with `changes` as events have them."""
+    found = compare(before, after)[1]
+    differences: list[Difference[Cluster | Group | Node]] = [*found.clusters, *found.groups, *found.nodes]
+    for difference in differences:
+        record = difference.latest.record()
+        yield {
+            "change": "changed" if difference.changes else "added" if difference.after else "removed",
+            "record_type": record.record_type,
+            "cloud": record.cloud,
+            "cluster_name": record.name if isinstance(record, Cluster) else record.cluster_name,
+            "name": record.name,
+            "id": record.id,
+            "changes": {path: dict(difference.changes[path]) for path in sorted(difference.changes)},
+        }

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from gpufleet.inventory.filters import Filter
 from gpufleet.model.head import Head
-from gpufleet.store.formats import refusing_corruption
+from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.threads import run_each
 from gpufleet_schemas import Event
@@ -26,10 +26,8 @@ class EventLog:
 
     def _new_events(self, head: Head) -> Iterator[Event]:
         after = self._read_through.get(head.scope, 0)
-        for key, header, lines in self._ledger.chain(head, after=after, since=self._since):
-            if self._since <= header.time and (self._until is None or header.time < self._until):
-                with refusing_corruption(self._ledger.objects.address(key)):
-                    yield from filter(self._wanted.allows_event, map(Event.model_validate_json, lines))
+        events = ChainReader(self._ledger, head).events(self._since, self._until, after=after)
+        return filter(self._wanted.allows_event, events)
 
 
 def _oldest_first(events: Iterable[Event]) -> list[Event]:

@@ -51,3 +51,7 @@ class CommitName(NamedTuple):
         scope, _, name = key.partition("/")[2].rpartition("/")
         sequence, stamp, run_id = name.removesuffix(".jsonl.gz").split("-")
         return cls(Scope.parse(scope), int(sequence), datetime.fromisoformat(stamp).astimezone(UTC), run_id)
+
+
+def sequence_of(key: str | None) -> int:
+    return CommitName.parse(key).sequence if key else 0

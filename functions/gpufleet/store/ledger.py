@@ -1,36 +1,21 @@
-"""Reads and writes a store's objects. Only what a head's chain reaches is committed."""
+"""A store's heads, and the snapshots that they name. Change sets are read in `chain.py`."""
 
-from collections.abc import Iterator
-from datetime import datetime
 from typing import NamedTuple
 
 from gpufleet.errors import StoreError
-from gpufleet.model.change_set import ChangeSet, ChangeSetHeader, Versioned
 from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot, SnapshotHeader, from_lines
 from gpufleet.store import layout
-from gpufleet.store.formats import decode, decode_head, encode_head, refusing_corruption, unpack
-from gpufleet.store.layout import CommitName
+from gpufleet.store.formats import decode_head, encode_head, refusing_corruption, unpack
 from gpufleet.store.objects import Objects, Stored
 from gpufleet.support.threads import run_each
-from gpufleet_schemas.base import Time
-
-_READ_AHEAD = 256
 
 
 class HeadAt(NamedTuple):
     head: Head
     version: str | None
     """None for a scope that has no head yet."""
-
-
-class Cut(Versioned):
-    """Where retention cut a scope's chain. It is written before anything is deleted."""
-
-    change_set: str
-    """The oldest that is kept. Its snapshot is the scope's state at `since`."""
-    since: Time
 
 
 class Ledger:
@@ -55,8 +40,8 @@ class Ledger:
         return self.objects.swap(layout.head_key(head.where), encode_head(head), version)
 
     def snapshot_lines(self, key: str) -> tuple[SnapshotHeader, list[bytes]]:
-        header, lines = unpack(SnapshotHeader, self._committed(key), self.objects.address(key))
-        self._expect(key, len(lines) == header.records, "it does not hold the records it counts")
+        header, lines = unpack(SnapshotHeader, self.committed_body(key), self.objects.address(key))
+        self.expect(key, len(lines) == header.records, "it does not hold the records it counts")
         return header, lines
 
     def snapshot(self, head: Head) -> Snapshot:
@@ -66,71 +51,21 @@ class Ledger:
         with refusing_corruption(self.objects.address(head.chain.snapshot)):
             return from_lines(lines)
 
-    def change_set(self, key: str) -> ChangeSet:
-        return self._decode_change_set(key, self._committed(key))
-
-    def cut(self, scope: Scope) -> tuple[Cut | None, str | None]:
-        """The scope's cut, if retention has made one, and its version."""
-        key = layout.retention_key(scope)
-        stored = self.objects.get(key)
-        return (
-            (decode(Cut, stored.body, self.objects.address(key)), stored.version) if stored else (None, None)
-        )
-
-    def chain(self, head: Head, *, after: int = 0, since: datetime | None = None) -> Iterator[ChangeSet]:
-        """Committed change sets, newest first, back to just after a sequence or to a time.
-
-        With `since`, one from earlier in the same second may come too. The chain ends early where
-        retention cut it; any other missing change set is an error.
-        """
-
-        def wanted(key: str) -> bool:
-            name = CommitName.parse(key)
-            return name.sequence > after and (since is None or name.time >= since.replace(microsecond=0))
-
-        ahead: dict[str, Stored | None] = {}
-        key, steps = head.chain.change_set, 0
-        while key and wanted(key):
-            # Most walks are a step or two; a longer one is worth fetching in parallel.
-            if key not in ahead and steps >= 2:
-                keys = list(filter(wanted, self._keys_before(key, min(_READ_AHEAD, steps * 8))))
-                ahead = dict(zip(keys, run_each(self.objects.get, keys), strict=True))
-            stored = ahead.get(key) or self.objects.get(key)
-            if stored is None and (cut := self.cut(head.where)[0]) and key < cut.change_set:
-                return
-            change_set = self._decode_change_set(key, stored.body if stored else self._committed(key))
-            yield change_set
-            key, steps = change_set.header.parent, steps + 1
-
-    def _keys_before(self, key: str, count: int) -> list[str]:
-        """A guess at the chain behind `key`. It may hold orphans, which the walk never reaches."""
-        scope, sequence, _, _ = CommitName.parse(key)
-        first, end = (
-            layout.sequence_prefix(layout.CHANGES, scope, n) for n in (max(0, sequence - count), sequence + 1)
-        )
-        entries = self.objects.entries(f"{layout.CHANGES}{scope}/", first, end)
-        return [entry.key for entry in entries if entry.key.endswith(".jsonl.gz")]
-
     def _decode_head(self, key: str, stored: Stored) -> Head:
         head = decode_head(stored.body, self.objects.address(key))
-        self._expect(key, key == f"{layout.HEADS}{head.scope}.json", f"it is the head of {head.scope}")
-        self._expect(key, bool(head.run_id), "it names no run")
+        self.expect(key, key == f"{layout.HEADS}{head.scope}.json", f"it is the head of {head.scope}")
+        self.expect(key, bool(head.run_id), "it names no run")
         return head
 
-    def _decode_change_set(self, key: str, body: bytes) -> ChangeSet:
-        header, events = unpack(ChangeSetHeader, body, self.objects.address(key))
-        self._expect(key, len(events) == header.events, "it does not hold the events it counts")
-        self._expect(key, CommitName.parse(key).sequence == header.sequence, "it is another commit's")
-        return ChangeSet(key, header, events)
-
-    def _committed(self, key: str) -> bytes:
+    def committed_body(self, key: str) -> bytes:
         stored = self.objects.get(key)
         if stored is None:
             address = self.objects.address(key)
             raise StoreError(f"{address} is committed but missing. Restore it from a backup.")
         return stored.body
 
-    def _expect(self, key: str, sound: bool, otherwise: str) -> None:
+    def expect(self, key: str, sound: bool, otherwise: str) -> None:
+        """Refuse an object as corrupt unless it is sound."""
         if not sound:
             with refusing_corruption(self.objects.address(key)):
                 raise ValueError(otherwise)
