@@ -10,9 +10,9 @@ from benchmarks.stage import staged
 
 _RUNS = 15
 _FUNCTIONS = {
-    "aws": "gpufleet.clouds.aws.session",
+    "aws": "gpufleet.clouds.aws.reader",
     "oci": "gpufleet.clouds.oci.session",
-    "yandex": "gpufleet.clouds.yandex.session",
+    "yandex": "gpufleet.clouds.yandex.reader",
     "gcp": "gpufleet.clouds.gcp.session",
 }
 _THIRD_PARTY = (

@@ -1,3 +1,5 @@
+from urllib.parse import parse_qsl
+
 import pytest
 
 from gpufleet.adapter.caller import Caller
@@ -16,7 +18,8 @@ class CannedServer(SERVER):
         self.canned = {}
 
     def answer(self, request):
-        reply = self.canned.get(request.headers.get("X-Amz-Target", "").rpartition(".")[2])
+        action = dict(parse_qsl(request.body.decode())).get("Action", "")
+        reply = self.canned.get(request.headers.get("X-Amz-Target", action).rpartition(".")[2])
         if reply is None:
             return super().answer(request)
         return reply if isinstance(reply, Reply) else Reply(reply)
@@ -33,13 +36,13 @@ class Adapter:
     def scopes(self):
         return self.session.scopes(Caller(10))
 
-    def look(self, account="111122223333", region="us-east-1"):
-        self.calls = Caller(10)
-        self.reader = self.session.reader(Scope("aws", account, region), self.calls, Catalogue("aws"))
+    def list_clusters(self, account="111122223333", region="us-east-1"):
+        self.caller = Caller(10)
+        self.reader = self.session.reader(Scope("aws", account, region), self.caller, Catalogue("aws"))
         return self.reader.list_clusters()
 
     def read(self, describe=True):
-        (listed,) = self.look()
+        (listed,) = self.list_clusters()
         read = self.reader.read_cluster(listed, self)
         read.nodes[:] = [self.reader.describe_node(n) if describe and n.pending else n for n in read.nodes]
         self.records = {record.id: record for record in (read.cluster, *read.groups, *read.nodes)}
@@ -73,6 +76,14 @@ def connect(server):
 @pytest.fixture
 def aws(connect):
     return connect()
+
+
+@pytest.fixture
+def write_profiles(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name)
+    return (tmp_path / "config").write_text
 
 
 @pytest.fixture(scope="session")

@@ -1,23 +1,16 @@
 import json
+import time
 from datetime import timedelta
 
 import pytest
 
 from gpufleet.clouds.aws import CLOUD
-from gpufleet.clouds.aws.regions import HYPERPOD_REGIONS
+from gpufleet.clouds.aws.source import HYPERPOD_REGIONS
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import BadCredentials, Denied
 from gpufleet_sim.world import CANARY
 
 USUAL, OTHER, THIRD = "111122223333", "444455556666", "777788889999"
-
-
-@pytest.fixture
-def write_profiles(tmp_path, monkeypatch):
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"):
-        monkeypatch.delenv(name)
-    return (tmp_path / "config").write_text
 
 
 def profile(name, key):
@@ -27,14 +20,14 @@ def profile(name, key):
 def test_the_account_is_asked_of_sts_once(server, aws):
     for _ in range(2):
         assert aws.scopes() == [Scope("aws", USUAL, "us-east-1")]
-        aws.look()
+        aws.list_clusters()
     assert server.weather.calls == {"GetCallerIdentity": 1, "ListClusters": 2}
 
 
 @pytest.mark.parametrize("keys", [{}, {"role": f"arn:aws:iam::{OTHER}:role/read"}])
 def test_credentials_of_another_account_list_nothing(server, connect, keys):
     with pytest.raises(BadCredentials, match=f"lead to account {OTHER}, not {USUAL}"):
-        connect(server.secret_for(OTHER), **keys).look()
+        connect(server.secret_for(OTHER), **keys).list_clusters()
     assert server.weather.calls["ListClusters"] == 0
 
 
@@ -42,14 +35,14 @@ def test_refused_keys_are_read_again_and_their_account_is_checked_again(server, 
     key = server.identities.issue(USUAL)
     write_profiles(profile("work", key))
     aws = connect(None, profile="work")
-    aws.look()
+    aws.list_clusters()
     key.expired = True
     write_profiles(profile("work", server.identities.issue(OTHER)))
     with pytest.raises(BadCredentials, match="ExpiredToken"):
-        aws.look()
+        aws.list_clusters()
     with pytest.raises(BadCredentials, match=f"lead to account {OTHER}"):
-        aws.look()
-    assert aws.look(OTHER) == []
+        aws.list_clusters()
+    assert aws.list_clusters(OTHER) == []
 
 
 def test_a_profile_assumes_its_own_role_at_the_sources_endpoint(server, connect, write_profiles):
@@ -107,7 +100,7 @@ def test_each_account_is_read_through_its_own_role_assumed_once(world, server, c
     world.add_cluster("aws", "a")
     world.add_cluster("aws", "b", account=OTHER)
     aws = connect(accounts=[USUAL, OTHER], role="team/read", external_id="fleet-1")
-    assert [aws.look(scope.account)[0].name for scope in aws.scopes() * 2] == ["a", "b", "a", "b"]
+    assert [aws.list_clusters(scope.account)[0].name for scope in aws.scopes() * 2] == ["a", "b", "a", "b"]
     assert server.identities.assumed == [f"arn:aws:iam::{a}:role/team/read" for a in (USUAL, OTHER)]
     assert set(server.weather.calls) == {"AssumeRole", "ListClusters"}
 
@@ -115,20 +108,22 @@ def test_each_account_is_read_through_its_own_role_assumed_once(world, server, c
 def test_a_wrong_external_id_is_denied_with_advice(server, connect):
     server.identities.external_id = "fleet-1"
     with pytest.raises(Denied, match=r"AssumeRole.*external_id"):
-        connect(role="read", external_id="fleet-2").look()
+        connect(role="read", external_id="fleet-2").list_clusters()
 
 
-def test_a_role_is_assumed_again_before_it_expires_and_after_it_is_refused(server, connect):
+def test_a_role_is_assumed_again_before_it_expires_and_after_it_is_refused(server, connect, monkeypatch):
     aws = connect(accounts=[USUAL], role="read")
     server.identities.role_lifetime = timedelta(minutes=2)
-    aws.look()
+    aws.list_clusters()
     server.identities.role_lifetime = timedelta(hours=1)
-    aws.look()
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + 100)
+    aws.list_clusters()
     assert len(server.identities.assumed) == 2
     server.weather.inject("unauthenticated", "ListClusters", times=1)
     with pytest.raises(BadCredentials):
-        aws.look()
-    aws.look()
+        aws.list_clusters()
+    aws.list_clusters()
     assert len(server.identities.assumed) == 3
 
 
@@ -168,7 +163,7 @@ def test_an_account_that_cannot_be_read_anywhere_keeps_scopes_that_will_say_so(s
 def test_a_closed_region_is_an_error_and_never_zero_clusters(server, connect, reason):
     server.closed_regions = {"eu-south-2": reason}
     with pytest.raises(Denied, match="from `regions`"):
-        connect(regions=["eu-south-2"]).look(region="eu-south-2")
+        connect(regions=["eu-south-2"]).list_clusters(region="eu-south-2")
 
 
 def test_detection_finds_the_current_profile_and_its_region(write_profiles, monkeypatch):

@@ -19,6 +19,12 @@ def error(code, message="", status=400):
         ("DescribeCluster", Reply(b"<html>private</html>", 403), Denied),
         ("DescribeCluster", Reply(b"<html>private</html>", 502), Unavailable),
         ("DescribeCluster", {"ClusterArn": "private", "InstanceGroups": []}, Malformed),
+        ("DescribeCluster", Reply([], 403), Denied),
+        ("DescribeClusterNode", {}, Malformed),
+        ("GetCallerIdentity", Reply(b"<html>private</html>"), Malformed),
+        ("GetCallerIdentity", Reply(b"<html>private"), Malformed),
+        ("GetCallerIdentity", Reply(b"<a><GetCallerIdentityResult/></a>"), Malformed),
+        ("ListClusters", {"ClusterSummaries": [], "NextToken": 7}, Malformed),
         ("ListClusters", {}, Malformed),
         ("ListClusters", [], Malformed),
         ("ListClusters", {"ClusterSummaries": {}}, Malformed),
@@ -42,7 +48,7 @@ def test_bad_replies_are_sorted_and_never_quoted(world, server, aws, call, reply
 def test_the_sdk_adds_no_retries_to_the_shared_policys_three_attempts(server, aws):
     server.weather.inject("unavailable", "ListClusters")
     with pytest.raises(Unavailable):
-        aws.look()
+        aws.list_clusters()
     assert server.weather.calls["ListClusters"] == 3
 
 

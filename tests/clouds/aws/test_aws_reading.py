@@ -216,7 +216,7 @@ def test_a_denied_optional_call_is_pending_at_first_and_later_changes_nothing(wo
     assert whole.cluster.pending == whole.groups[0].pending == ()
     server.weather.inject("denied", call)
     assert aws.read() == whole
-    assert list(aws.calls.warnings) == [call]
+    assert list(aws.caller.warnings) == [call]
 
 
 def test_the_end_of_one_plan_is_not_kept_for_another(world, server, aws):

@@ -69,7 +69,7 @@ def grants(statements):
 def test_the_lambda_role_may_make_the_declared_reads_in_the_sources_regions_only():
     statements = CLOUD.role_statements(source())
     allowed = grants(statements)
-    assert allowed.keys() == {call.grant for call in CLOUD.operations_of(source())} - {
+    assert allowed.keys() == {each.grant for each in CLOUD.operations_of(source())} - {
         "sts:GetCallerIdentity"
     }
     assert allowed["sagemaker:ListClusters"] == ["*"]
@@ -107,7 +107,7 @@ def test_declaring_the_cloud_imports_no_sdk():
 
 def test_the_docs_name_every_call_and_key():
     page = (Path(__file__).parents[3] / "docs/clouds/aws.md").read_text(encoding="utf-8")
-    names = [call.name for call in CLOUD.operations] + list(
+    names = [each.name for each in CLOUD.operations] + list(
         CLOUD.source_model.model_fields.keys() - {"cloud"}
     )
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -215,5 +215,5 @@ def test_recorded_listings_give_five_distinct_clusters(server, aws, capture):
     found = set()
     for page in pages:
         server.canned["ListClusters"] = page
-        found |= {listed.id for listed in aws.look()}
+        found |= {listed.id for listed in aws.list_clusters()}
     assert len(found) == 5

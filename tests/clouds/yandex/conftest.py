@@ -32,8 +32,8 @@ def read(connect):
     """Every cluster of a session's first scope."""
 
     def read(session=None, known=NOTHING_KNOWN, seconds=20):
-        session, calls = session or connect(), Caller(seconds)
-        reader = session.reader(session.scopes(calls)[0], calls, Catalogue("yandex"))
-        return calls.map(lambda listed: reader.read_cluster(listed, known), reader.list_clusters())
+        session, caller = session or connect(), Caller(seconds)
+        reader = session.reader(session.scopes(caller)[0], caller, Catalogue("yandex"))
+        return caller.map(lambda listed: reader.read_cluster(listed, known), reader.list_clusters())
 
     return read

@@ -40,7 +40,7 @@ def test_a_token_is_renewed_before_it_expires(server, connect, read, monkeypatch
     session, real = connect(), time.time
     read(session)
     server.weather.inject("denied", CREATE)
-    monkeypatch.setattr(time, "time", lambda: real() + 400)
+    monkeypatch.setattr(time, "time", lambda: real() + 500)
     with pytest.raises(Denied, match=CREATE):
         read(session)
 
@@ -73,7 +73,7 @@ def test_an_iam_token_is_used_as_it_is_until_it_expires(server, connect, read):
 def test_a_rotated_key_file_is_picked_up(server, connect, read, monkeypatch, tmp_path):
     path, session = tmp_path / "key.json", connect(None)
     monkeypatch.setenv("YC_SERVICE_ACCOUNT_KEY_FILE", str(path))
-    with pytest.raises(BadCredentials, match=r"cannot read the credentials file .*key\.json"):
+    with pytest.raises(BadCredentials, match=r"cannot read the YC_SERVICE_ACCOUNT_KEY_FILE file .*key\.json"):
         read(session)
     for key_id in (server.iam.key_id, "ajerotated"):
         server.iam.key_id = key_id
@@ -96,6 +96,17 @@ def test_a_refused_token_variable_never_falls_back_to_the_key(server, connect, r
     monkeypatch.setenv("YC_IAM_TOKEN", server.iam.issue() + "\n")
     assert len(read(session)) == 3
     assert CREATE not in server.weather.calls
+
+
+@pytest.mark.parametrize("variable", ["YC_IAM_TOKEN", "YC_SERVICE_ACCOUNT_KEY_FILE"])
+@pytest.mark.parametrize("form", ["{}", "y0_{}", '{{"key": "{}"}}'])
+def test_a_secret_of_another_kind_in_a_variable_is_not_repeated(connect, read, monkeypatch, variable, form):
+    # Unlike the canary, no other test registers this one for redaction.
+    secret = "m4z8c1v6b3n9l2j7h5g0"
+    monkeypatch.setenv(variable, form.format(secret))
+    with pytest.raises(BadCredentials, match=variable) as raised:
+        read(connect(None))
+    assert secret not in str(raised.value)
 
 
 def test_no_credentials_is_an_error_that_names_the_variables(server, connect, read):
@@ -170,7 +181,7 @@ def test_a_federation_that_trusts_something_else_refuses(federation, keyless, re
         ("GetWebIdentityToken", "gone", Denied, "enable-outbound-web-identity-federation"),
         ("GetWebIdentityToken", "unauthenticated", BadCredentials, "AWS credentials"),
         ("GetWebIdentityToken", "html", Malformed, "reply"),
-        ("GetWebIdentityToken", "reset", Unavailable, "closed"),
+        ("GetWebIdentityToken", "reset", Unavailable, "ConnectionClosed"),
         ("TokenExchange", "gone", Malformed, "token_url"),
         ("TokenExchange", "html", Malformed, "reply"),
         ("TokenExchange", "reset", Unavailable, "no answer"),

@@ -24,8 +24,8 @@ import json, sys
 from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.yandex import CLOUD
 before = list(sys.modules)
-session, calls = CLOUD.connect(CLOUD.source_model(**json.loads(sys.argv[1])), sys.stdin.read()), Caller(20)
-names = [each.name for each in session.reader(session.scopes(calls)[0], calls, None).list_clusters()]
+session, caller = CLOUD.connect(CLOUD.source_model(**json.loads(sys.argv[1])), sys.stdin.read()), Caller(20)
+names = [each.name for each in session.reader(session.scopes(caller)[0], caller, None).list_clusters()]
 print(json.dumps({"names": names, "before": before, "after": list(sys.modules)}))
 """
 BUNDLED = re.compile(
@@ -78,6 +78,12 @@ def test_sdks_load_only_on_connect_and_only_the_parts_that_are_bundled(server):
     assert not {"grpc", "yandex", "jwt", "boto3", "urllib.request"} & set(seen["before"])
     assert [name for name in seen["after"] if name.startswith("yandex") and not BUNDLED.fullmatch(name)] == []
     assert "yandex.cloud.resourcemanager.v1" in seen["after"]
+
+
+def test_a_given_token_and_named_folders_load_no_signing_or_discovery_code(server):
+    seen = python("-c", LIST_CLUSTERS, json.dumps(server.source()), input=server.iam.issue())
+    unneeded = {"jwt", "boto3", "requests", "yandex.cloud.iam", "yandex.cloud.resourcemanager"}
+    assert not unneeded & set(seen["after"])
 
 
 def test_an_https_endpoint_is_read_over_tls(tls_server, tmp_path):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpufleet.adapter.caller import Caller
-from gpufleet.clouds.yandex.transport import MAX_REPLY_MIB
+from gpufleet.clouds.yandex.api import MAX_REPLY_MIB
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import Denied, Gone, Malformed, Unavailable
 from gpufleet_sim.world import CANARY

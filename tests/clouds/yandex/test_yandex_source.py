@@ -79,7 +79,7 @@ def test_detection_follows_the_environment(monkeypatch):
 
 def test_a_source_declares_only_the_calls_it_makes():
     def extra(**keys):
-        return {call.name for call in CLOUD.operations_of(source(**keys)) if "GpuCluster" not in call.name}
+        return {each.name for each in CLOUD.operations_of(source(**keys)) if "GpuCluster" not in each.name}
 
     assert extra(clouds="b1g2") == {"IamTokenService.Create", "FolderService.List"}
     assert extra(service_account="aje1") == {"GetWebIdentityToken", "TokenExchange"}
@@ -113,5 +113,5 @@ def test_the_docs_have_valid_examples_and_name_every_key_and_call():
     examples = re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)
     sources = [CLOUD.source_model(**table) for text in examples for table in tomllib.loads(text)["source"]]
     assert len(sources) == 3
-    names = {*CLOUD.source_model.model_fields, *(call.name for call in CLOUD.operations)} - {"cloud"}
+    names = {*CLOUD.source_model.model_fields, *(each.name for each in CLOUD.operations)} - {"cloud"}
     assert {name for name in names if f"`{name}`" not in DOCS} == set()

@@ -1,5 +1,6 @@
 """AWS SageMaker HyperPod."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote
@@ -8,8 +9,18 @@ from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.aws import permissions
 from gpufleet.clouds.aws.source import AwsSource
+from gpufleet.errors import ConfigError
 from gpufleet.model.scope import Scope
+from gpufleet.support.aws import aws_errors, explain
+from gpufleet.support.redaction import shown
 from gpufleet_schemas import Cluster, Node
+
+_CREDENTIAL_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+)
 
 
 class Aws(Cloud[AwsSource]):
@@ -22,14 +33,31 @@ class Aws(Cloud[AwsSource]):
     node_operation = permissions.DESCRIBE_NODE
 
     def connect(self, source: AwsSource, secret: str | None) -> Session:
-        from gpufleet.clouds.aws.session import AwsSession
+        from gpufleet.clouds.aws.reader import AwsSession
 
         return AwsSession(source, secret)
 
     def detect(self) -> dict[str, Any] | None:
-        from gpufleet.clouds.aws.local import local_source
+        import botocore.session
 
-        return local_source()
+        session = botocore.session.Session()
+        try:
+            profiles = session.full_config["profiles"]
+        except aws_errors() as error:
+            raise ConfigError(f"cannot read the AWS configuration: {explain(error)}") from None
+        profile = session.profile
+        if not (profile or "default" in profiles or any(map(os.environ.get, _CREDENTIAL_VARIABLES))):
+            return None
+        region = (
+            os.environ.get("AWS_REGION")
+            or os.environ.get("AWS_DEFAULT_REGION")
+            or profiles.get(profile or "default", {}).get("region")
+        )
+        table = {"cloud": self.name, "regions": [shown(region or "all")]}
+        # A profile that does not exist may be a pasted secret. Left out, it still fails the sync.
+        if profile and (profile in profiles or shown(profile) == profile):
+            return table | {"profile": profile}
+        return table
 
     def policy(self, sources: Sequence[AwsSource]) -> str:
         return permissions.policy(sources)
@@ -41,14 +69,7 @@ class Aws(Cloud[AwsSource]):
         return f"{home}#/cluster-management" + (f"/{quote(name, safe='')}" if name else "")
 
     def operations_of(self, source: AwsSource) -> tuple[Operation, ...]:
-        made = {
-            permissions.GET_CALLER_IDENTITY: not (
-                source.role and (source.named_accounts or source.organization)
-            ),
-            permissions.ASSUME_ROLE: bool(source.role),
-            permissions.LIST_ACCOUNTS: source.organization,
-        }
-        return tuple(call for call in self.operations if made.get(call, True))
+        return permissions.operations_of(source)
 
     def role_statements(self, source: AwsSource) -> list[dict[str, Any]]:
         return [] if source.credentials else permissions.caller_statements(source)

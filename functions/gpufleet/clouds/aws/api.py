@@ -1,7 +1,9 @@
-"""One request to AWS, through botocore, signed with the keys given and never retried."""
+"""Requests to AWS through botocore, their errors, and whole listings. botocore itself never retries."""
 
 import json
+import re
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,10 +12,23 @@ from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import Credentials
 from botocore.loaders import create_loader
+from botocore.parsers import ResponseParserError
 
-from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Operation
-from gpufleet.clouds.aws.failures import sort_refusal
-from gpufleet.support.failures import BadCredentials, Malformed, Unavailable
+from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Caller, Operation
+from gpufleet.clouds.aws import permissions
+from gpufleet.clouds.aws.source import ALWAYS_ENABLED, AwsSource
+from gpufleet.support.aws import explain
+from gpufleet.support.failures import (
+    BadCredentials,
+    CloudError,
+    Denied,
+    Gone,
+    Malformed,
+    Throttled,
+    Unavailable,
+    error_for_status,
+)
+from gpufleet.support.redaction import HIDDEN, shown
 
 Json = dict[str, Any]
 
@@ -27,13 +42,26 @@ _CONFIG = Config(
 # Reading the service models is most of what a client costs, so all sessions share them.
 _models = cache(create_loader)
 
+_THROTTLED = {"Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded"}
+_UNKNOWN_KEY = {"UnrecognizedClientException", "InvalidClientTokenId"}
+_REFUSED = {
+    *_UNKNOWN_KEY,
+    *("ExpiredToken", "ExpiredTokenException", "RequestExpired", "MissingAuthenticationTokenException"),
+    *("InvalidSignatureException", "SignatureDoesNotMatch", "IncompleteSignatureException"),
+}
+_NOT_FOUND = re.compile(r"could not find|not found|does not exist", re.IGNORECASE)
+
+
+class ClosedRegion(Denied):
+    """HyperPod is not offered in the region, or the account may not use it. This proves no absence."""
+
 
 class SdkSession(botocore.session.Session):
     """Sends every client to the source's endpoint, even those that a profile makes to assume its role."""
 
-    def __init__(self, profile: str | None, endpoint: str | None) -> None:
-        super().__init__(profile=profile)
-        self._endpoint = endpoint
+    def __init__(self, source: AwsSource) -> None:
+        super().__init__(profile=source.profile)
+        self._endpoint = source.endpoint
         self.register_component("data_loader", _models())
         self.set_default_client_config(_CONFIG)
 
@@ -44,18 +72,24 @@ class SdkSession(botocore.session.Session):
 class Api:
     """One client for each service and region, whatever the number of accounts."""
 
-    def __init__(self, profile: str | None, endpoint: str | None) -> None:
-        self._session = SdkSession(profile, endpoint)
+    def __init__(self, source: AwsSource, on_refused: Callable[[Credentials], None]) -> None:
+        """`on_refused` is told of keys that AWS refuses."""
+        self._session = SdkSession(source)
+        self._on_refused = on_refused
         self._clients: dict[tuple[str, str], Any] = {}
         self._lock = threading.Lock()
 
-    def send(self, call: Operation, region: str, keys: Credentials, params: Json) -> Json:
-        service = call.grant.partition(":")[0]
+    def send(self, operation: Operation, region: str, keys: Credentials, params: Json) -> Json:
+        service = operation.grant.partition(":")[0]
         try:
-            request = getattr(self._client(service, region), botocore.xform_name(call.name))
+            request = getattr(self._client(service, region), botocore.xform_name(operation.name))
             reply: Json = request(**params, SignWith=keys)
-        except exceptions.ClientError as error:
-            raise sort_refusal(error, region, params) from None
+        except exceptions.ClientError as refusal:
+            error = _sort_refusal(refusal, region, params)
+            # An opt-in region refuses bad keys as if it were closed.
+            if isinstance(error, BadCredentials | ClosedRegion):
+                self._on_refused(keys)
+            raise error from None
         except (
             exceptions.ConnectionError,
             exceptions.HTTPClientError,
@@ -63,9 +97,31 @@ class Api:
         ) as error:
             raise Unavailable(f"no answer from {service} in {region} ({type(error).__name__})") from None
         except (exceptions.ProfileNotFound, exceptions.ConfigParseError) as error:
-            raise BadCredentials(str(error)) from None
+            raise unusable_profile(error) from None
+        except (ResponseParserError, KeyError):
+            # botocore raises KeyError for XML that lacks STS's envelope.
+            if service != "sts":
+                raise
+            raise Malformed("the reply is not STS's") from None
         del reply["ResponseMetadata"]
         return reply
+
+    def list(
+        self, operation: Operation, field: str, region: str, keys: Credentials, caller: Caller, params: Json
+    ) -> list[Json]:
+        """The items under `field` of every page."""
+
+        def page(token: str | None) -> tuple[list[Json], str | None]:
+            reply = self.send(operation, region, keys, params | ({"NextToken": token} if token else {}))
+            # Tags is the one list that the API may leave out when it is empty.
+            items = [] if field == "Tags" and reply.keys() <= {"NextToken"} else reply.get(field)
+            if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+                raise Malformed(f"{field} is not a list of objects")
+            if not isinstance(reply.get("NextToken"), str | None):
+                raise Malformed("NextToken is not text")
+            return items, reply.get("NextToken")
+
+        return caller.pages(operation, page)
 
     def _client(self, service: str, region: str) -> Any:
         with self._lock:
@@ -81,30 +137,136 @@ class Api:
             return self._clients[service, region]
 
 
+class SageMaker:
+    """SageMaker's operations for one account and region. Each returns whole replies, or raises."""
+
+    def __init__(self, api: Api, region: str, keys: Callable[[], Credentials], caller: Caller) -> None:
+        self._api = api
+        self._region = region
+        self._keys = keys
+        self._caller = caller
+
+    def clusters(self) -> list[Json]:
+        return self._list(permissions.LIST_CLUSTERS, "ClusterSummaries")
+
+    def cluster(self, arn: str) -> Json:
+        reply = self._get(permissions.DESCRIBE_CLUSTER, ClusterName=arn)
+        if reply.get("ClusterArn") != arn or not isinstance(reply.get("InstanceGroups"), list):
+            raise Malformed(
+                "the reply does not describe this cluster", operation=permissions.DESCRIBE_CLUSTER.name
+            )
+        return reply
+
+    def nodes(self, arn: str, logical_ids: bool) -> list[Json]:
+        flag = {"IncludeNodeLogicalIds": True} if logical_ids else {}
+        return self._list(permissions.LIST_NODES, "ClusterNodeSummaries", ClusterName=arn, **flag)
+
+    def node(self, arn: str, instance_id: str) -> Json:
+        details = self._get(permissions.DESCRIBE_NODE, ClusterName=arn, NodeId=instance_id).get("NodeDetails")
+        if not isinstance(details, dict):
+            raise Malformed("the reply does not describe a node", operation=permissions.DESCRIBE_NODE.name)
+        return details
+
+    def tags(self, arn: str) -> dict[str, str]:
+        tags = self._list(permissions.LIST_TAGS, "Tags", ResourceArn=arn)
+        return {tag["Key"]: tag.get("Value") or "" for tag in tags}
+
+    def plans(self) -> dict[str, Json]:
+        plans = self._list(permissions.LIST_PLANS, "TrainingPlanSummaries")
+        return {plan["TrainingPlanArn"]: plan for plan in plans}
+
+    def ultra_servers(self, capacity_arn: str) -> list[Json]:
+        servers = self._list(permissions.LIST_ULTRA_SERVERS, "UltraServers", ReservedCapacityArn=capacity_arn)
+        return list({server["UltraServerId"]: server for server in servers}.values())
+
+    def _get(self, operation: Operation, **params: object) -> Json:
+        keys = self._keys()
+        return self._caller.call(operation, lambda: self._api.send(operation, self._region, keys, params))
+
+    def _list(self, operation: Operation, field: str, **params: object) -> list[Json]:
+        return self._api.list(
+            operation, field, self._region, self._keys(), self._caller, params | {"MaxResults": 100}
+        )
+
+
+def unusable_profile(error: Exception) -> BadCredentials:
+    """The error for what botocore raised while it read a profile or ran a credential provider."""
+    if isinstance(error, exceptions.ProfileNotFound):
+        why = f"the profile {shown(error.kwargs['profile'])} does not exist"
+    elif isinstance(error, exceptions.ClientError):
+        # The message may repeat whatever was written in place of the role's ARN.
+        why = f"{error.operation_name} failed ({explain(error).partition(':')[0]})"
+    else:
+        why = explain(error)
+        why += f" ({type(error).__name__})" if HIDDEN in why else ""
+    return BadCredentials(
+        f"cannot load AWS credentials: {why}",
+        advice="Check the profile with `aws sts get-caller-identity`; "
+        "if it uses single sign-on, run `aws sso login`.",
+    )
+
+
 def _sign_with_given_keys(params: Json, context: Json, **_: Any) -> None:
     context["signing"] = {"request_credentials": params.pop("SignWith")}
 
 
 def _take_json_as_it_is(response_dict: Json, customized_response_dict: Json, **_: Any) -> None:
     """botocore's parser is many times slower, and reads an HTML page or no body as an empty reply."""
-    if response_dict["status_code"] >= 300:
-        return
     try:
         reply = json.loads(response_dict["body"])
     except ValueError:
         reply = None
-    if not isinstance(reply, dict):
-        raise Malformed("the reply is not a JSON object")
-    customized_response_dict.update(reply)
+    if response_dict["status_code"] < 300:
+        if not isinstance(reply, dict):
+            raise Malformed("the reply is not a JSON object")
+        customized_response_dict.update(reply)
+    elif isinstance(reply, dict):
+        return  # botocore reads AWS's own errors well.
     response_dict["body"] = b"{}"
 
 
-def page_of(reply: Json, key: str) -> tuple[list[Json], str | None]:
-    items = reply.get(key)
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        raise Malformed(f"{key} is not a list of objects")
-    return items, reply.get("NextToken")
+def _sort_refusal(error: exceptions.ClientError, region: str, params: Json) -> CloudError:
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    cause = explain(error).rstrip(": ")
+    code, _, message = cause.partition(": ")
+    if code in _THROTTLED or status == 429:
+        return Throttled(cause)
+    if closed := _closed_region(code, message, region, error.operation_name):
+        return closed
+    if code in _REFUSED:
+        # The message of a signature error repeats the request's headers.
+        return BadCredentials(
+            f"AWS refused the credentials ({code})",
+            advice="Renew them (`aws sso login`, or new keys), and check this machine's clock.",
+        )
+    if code.startswith("AccessDenied"):
+        return Denied(cause)
+    if code == "AWSOrganizationsNotInUseException":
+        return Denied(cause, advice="This account is in no organization; use `accounts` instead.")
+    if _names_the_missing(code, message, params):
+        return Gone(cause)
+    return error_for_status(status, cause, {401: Denied})
 
 
-def paged(token: str | None, size: int = 100) -> Json:
-    return {"MaxResults": size, **({"NextToken": token} if token else {})}
+def _closed_region(code: str, message: str, region: str, operation: str) -> ClosedRegion | None:
+    if operation != "ListClusters":
+        return None
+    if code == "UnknownOperationException":
+        return ClosedRegion(f"HyperPod is not offered in {region}", advice="Remove it from `regions`.")
+    if code in _UNKNOWN_KEY and region not in ALWAYS_ENABLED:
+        return ClosedRegion(
+            f"{region} does not know these credentials ({code})",
+            advice="Enable the region for this account or remove it from `regions`; else renew them.",
+        )
+    if code.startswith("AccessDenied") and "service control policy" in message:
+        return ClosedRegion(message, advice=f"Allow {region} in that policy, or remove it from `regions`.")
+    return None
+
+
+def _names_the_missing(code: str, message: str, params: Json) -> bool:
+    asked = params.get("NodeId") or params.get("ClusterName")
+    if not asked:
+        return False
+    if code == "ValidationException":
+        return bool(_NOT_FOUND.search(message)) and asked.rpartition("/")[2] in message
+    return code == "ResourceNotFound"

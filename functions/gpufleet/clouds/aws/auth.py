@@ -1,79 +1,60 @@
-"""Which keys sign for which account."""
+"""Finds a source's keys, and knows which of them sign for which account."""
 
 import json
 import threading
 import time
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from botocore.credentials import Credentials
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.parsers import ResponseParserError
 
 from gpufleet.adapter.caller import Caller, Operation
-from gpufleet.clouds.aws.api import Api, Json, SdkSession
-from gpufleet.clouds.aws.failures import ClosedRegion
+from gpufleet.clouds.aws.api import Api, Json, SdkSession, unusable_profile
 from gpufleet.clouds.aws.permissions import ASSUME_ROLE, GET_CALLER_IDENTITY
 from gpufleet.clouds.aws.source import AwsSource
-from gpufleet.support.failures import BadCredentials, Denied
-from gpufleet.support.redaction import never_show
+from gpufleet.support.aws import aws_errors
+from gpufleet.support.failures import BadCredentials, Denied, Malformed
+from gpufleet.support.redaction import never_show, redact, shown
+from gpufleet.support.secrets import shown_reference
+from gpufleet.support.tokens import TokenCache
 
-# The longest that a role may last when another role assumes it.
-ROLE_SECONDS = 3600
-RENEW_AFTER_SECONDS = 2700
-
-
-class _Lease(NamedTuple):
-    keys: Credentials
-    renew_at: float
-
-
-def _keys(key_id: str, secret: str, token: str | None) -> Credentials:
-    return Credentials(key_id, never_show(secret), never_show(token) if token else None)
-
-
-def keys_in(secret: str, name: str | None) -> Credentials:
-    """Access keys as the AWS CLI prints them, or under the names of its credentials file."""
-    try:
-        found = json.loads(secret)
-        found = found.get("AccessKey") or found.get("Credentials") or found
-        fields = {key.lower().replace("_", "").removeprefix("aws"): value for key, value in found.items()}
-        key_id, key = fields["accesskeyid"].strip(), fields["secretaccesskey"].strip()
-        return _keys(key_id, key, fields.get("sessiontoken"))
-    except (ValueError, KeyError, AttributeError):
-        raise BadCredentials(
-            f"{name} does not hold AWS access keys",
-            advice='It must be JSON: {"AccessKeyId": "...", "SecretAccessKey": "..."}.',
-        ) from None
+# This is the longest that a role may last when another role assumes it.
+_ROLE_SECONDS = 3600
+# Credential providers let through whatever a bad file, URL, reply or helper's output makes them raise.
+_PROVIDER_ERRORS: tuple[type[Exception], ...] = (
+    *aws_errors(),
+    ResponseParserError,
+    RuntimeError,
+    ValueError,
+    KeyError,
+    AttributeError,
+)
 
 
 class Auth:
     def __init__(self, source: AwsSource, secret: str | None) -> None:
+        self.api = Api(source, on_refused=self._drop)
         self._source = source
         self._secret = secret
-        self._api = Api(source.profile, source.endpoint)
         self._provider: Any = None
         self._own: Credentials | None = None
+        self._finding = threading.Lock()
         self._identity: tuple[str, str] | None = None
-        self._leases: dict[str, _Lease] = {}
-        self._locks: dict[str, threading.Lock] = {}
+        self._identifying = threading.Lock()
+        self._roles: dict[str, TokenCache[Credentials]] = {}
+        # STS repeats these in its refusals, and a secret may have been pasted in either.
+        for value in (source.role, source.external_id):
+            if value and not value.startswith("arn:") and shown(value) != value:
+                never_show(value)
 
-    def send(self, call: Operation, region: str, keys: Credentials, params: Json) -> Json:
-        """One request. Keys that AWS refuses are dropped, so that the next request gets new ones."""
-        try:
-            return self._api.send(call, region, keys, params)
-        except (BadCredentials, ClosedRegion):  # an opt-in region refuses bad keys as if it were closed
-            self._provider = None
-            for role, lease in list(self._leases.items()):
-                if lease.keys is keys:
-                    self._leases.pop(role, None)
-            raise
-
-    def keys_for(self, account: str, calls: Caller) -> Credentials:
+    def keys_for(self, account: str, caller: Caller) -> Credentials:
         """Keys known to be the account's: another's would list other clusters, and so fake removals."""
         if role := self._source.role_in(account):
-            keys, actual = self.assume(role, calls), role.split(":")[4]
+            keys, actual = self.assume(role, caller), role.split(":")[4]
         else:
             keys = self.own_keys()
-            actual = self.account_of(keys, calls)
+            actual = self.account_of(keys, caller)
         if actual != account:
             raise BadCredentials(
                 f"the credentials lead to account {actual}, not {account}",
@@ -82,73 +63,98 @@ class Auth:
         return keys
 
     def own_keys(self) -> Credentials:
-        with self._lock("keys"):
+        with self._finding:
             try:
                 provider = self._provider = self._provider or self._find_provider()
                 now = provider.get_frozen_credentials()
-            except (BotoCoreError, ClientError, RuntimeError, OSError, ValueError) as error:
+            except _PROVIDER_ERRORS as error:
                 self._provider = None
-                raise BadCredentials(
-                    f"cannot load AWS credentials: {error}",
-                    advice="Check the profile; if it uses single sign-on, run `aws sso login`.",
-                ) from None
+                raise unusable_profile(error) from None
             if self._own is None or self._own.get_frozen_credentials()[:3] != now[:3]:
                 self._own = _keys(*now[:3])
             return self._own
 
-    def account_of(self, keys: Credentials, calls: Caller) -> str:
-        """Asked once for each access key."""
-        with self._lock("identity"):
+    def account_of(self, keys: Credentials, caller: Caller) -> str:
+        """STS is asked once for each access key."""
+        with self._identifying:
             if self._identity is None or self._identity[0] != keys.access_key:
-                account = calls.call(
-                    GET_CALLER_IDENTITY, lambda: self._sts(GET_CALLER_IDENTITY, keys, {})["Account"]
+                self._identity = (
+                    keys.access_key,
+                    self._sts(GET_CALLER_IDENTITY, "Account", keys, caller, {}),
                 )
-                self._identity = (keys.access_key, account)
             return self._identity[1]
 
-    def assume(self, role: str, calls: Caller) -> Credentials:
-        with self._lock(role):
-            lease = self._leases.get(role)
-            # Wall time, since the monotonic clock stands still while a laptop sleeps.
-            if lease is None or time.time() >= lease.renew_at:
-                own = self.own_keys()
-                lease = self._leases[role] = calls.call(ASSUME_ROLE, lambda: self._lease(role, own))
-            return lease.keys
+    def assume(self, role: str, caller: Caller) -> Credentials:
+        cache = self._roles.get(role) or self._roles.setdefault(role, TokenCache())
+        return cache.get(partial(self._lease, role, caller), caller.remaining)
 
-    def _lease(self, role: str, own: Credentials) -> _Lease:
-        params: Json = {"RoleArn": role, "RoleSessionName": "gpufleet", "DurationSeconds": ROLE_SECONDS}
+    def _lease(self, role: str, caller: Caller) -> tuple[Credentials, float]:
+        params: Json = {"RoleArn": role, "RoleSessionName": "gpufleet", "DurationSeconds": _ROLE_SECONDS}
         if self._source.external_id:
             params["ExternalId"] = self._source.external_id
         try:
-            given = self._sts(ASSUME_ROLE, own, params)["Credentials"]
+            given = self._sts(ASSUME_ROLE, "Credentials", self.own_keys(), caller, params)
         except Denied as error:
-            error.advice = f"Check that {role} exists and trusts the caller, and `external_id`; "
-            error.advice += "`gpufleet policy` prints both sides."
+            error.advice = redact(
+                f"Check that {role} exists and trusts the caller, and `external_id`; "
+                "`gpufleet policy` prints both sides."
+            )
             raise
-        return _Lease(
-            _keys(given["AccessKeyId"], given["SecretAccessKey"], given["SessionToken"]),
-            min(time.time() + RENEW_AFTER_SECONDS, given["Expiration"].timestamp() - 300),
-        )
+        keys = _keys(given["AccessKeyId"], given["SecretAccessKey"], given["SessionToken"])
+        return keys, given["Expiration"].timestamp() - time.time()
 
-    def _sts(self, call: Operation, keys: Credentials, params: Json) -> Json:
-        return self.send(call, self._source.home_region, keys, params)
+    def _sts(self, operation: Operation, field: str, keys: Credentials, caller: Caller, params: Json) -> Any:
+        def request() -> Any:
+            reply = self.api.send(operation, self._source.home_region, keys, params)
+            if not reply.get(field):
+                raise Malformed(f"the reply has no {field}")
+            return reply[field]
+
+        return caller.call(operation, request)
+
+    def _drop(self, refused: Credentials) -> None:
+        """Makes the next request find new keys."""
+        self._provider = None
+        for cache in list(self._roles.values()):
+            cache.drop(refused)
 
     def _find_provider(self) -> Credentials:
         if self._secret is not None:
-            return keys_in(self._secret, self._source.credentials)
+            return _keys_in(self._secret, self._source)
         # A new session reads the environment and the files again.
-        session = SdkSession(self._source.profile, self._source.endpoint)
+        session = SdkSession(self._source)
         session.set_config_variable(
             "region", session.get_config_variable("region") or self._source.home_region
         )
         provider = session.get_credentials()
         if provider is None:
-            where = f"in the profile {session.profile}" if session.profile else "in the environment or ~/.aws"
+            where = (
+                f"in the profile {shown(session.profile)}"
+                if session.profile
+                else "in the environment or ~/.aws"
+            )
             raise BadCredentials(
                 f"no AWS credentials were found {where}",
                 advice="Set AWS_PROFILE or AWS_ACCESS_KEY_ID, or this source's `profile` or `credentials`.",
             )
         return provider
 
-    def _lock(self, name: str) -> threading.Lock:
-        return self._locks.setdefault(name, threading.Lock())
+
+def _keys(key_id: str, secret: str, token: str | None) -> Credentials:
+    return Credentials(key_id, never_show(secret), never_show(token) if token else None)
+
+
+def _keys_in(secret: str, source: AwsSource) -> Credentials:
+    """Access keys as the AWS CLI prints them, or under the names of its credentials file."""
+    try:
+        found = json.loads(secret)
+        found = found.get("AccessKey") or found.get("Credentials") or found
+        fields = {key.lower().replace("_", "").removeprefix("aws"): value for key, value in found.items()}
+        key_id, key = fields["accesskeyid"].strip(), fields["secretaccesskey"].strip()
+        return _keys(key_id, key, fields.get("sessiontoken"))
+    except (ValueError, KeyError, AttributeError):
+        origin = shown_reference(source.credentials) if source.credentials else "the secret"
+        raise BadCredentials(
+            f"{origin} does not hold AWS access keys",
+            advice='It must be JSON: {"AccessKeyId": "...", "SecretAccessKey": "..."}.',
+        ) from None

@@ -1,16 +1,23 @@
-"""SageMaker's replies as cluster and group records. Nothing here makes a call."""
+"""SageMaker's replies as records. Nothing here makes a call."""
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from gpufleet.adapter.catalogue import Catalogue
-from gpufleet.clouds.aws.regions import partition_of
+from gpufleet.adapter.last_known import Known, keep_supplied, mark_pending
+from gpufleet.clouds.aws.permissions import DESCRIBE_NODE, DESCRIBED_DETAILS, LIST_NODES
+from gpufleet.clouds.aws.source import partition_of
 from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Malformed
 from gpufleet.support.values import only
-from gpufleet_schemas import Cluster, Group
-from gpufleet_schemas.details.aws import AwsCluster, AwsGroup
+from gpufleet_schemas import Cluster, Group, Node
+from gpufleet_schemas.base import Time
+from gpufleet_schemas.details.aws import AwsCluster, AwsGroup, AwsNode
 
 Json = dict[str, Any]
 
@@ -25,8 +32,19 @@ _STATES = {
     "Failed": "failed",
     "Deleting": "terminating",
 }
+_NODE_STATES = {
+    "Pending": "provisioning",
+    "Running": "ready",
+    "SystemUpdating": "maintenance",
+    "DeepHealthCheckInProgress": "maintenance",
+    "DetachInProgress": "maintenance",
+    "AttachInProgress": "maintenance",
+    "Failure": "failed",
+    "ShuttingDown": "terminating",
+}
 _ROLES = {"Compute": "compute", "Login": "login", "Controller": "controller"}
 _MAPS = {"CurrentLabels", "DesiredLabels", "ActiveOperations"}
+_time = TypeAdapter[datetime | None](Time | None).validate_python
 
 
 @lru_cache(maxsize=1024)
@@ -34,15 +52,15 @@ def _snake(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.replace("FSx", "Fsx").replace("GiB", "Gib")).lower()
 
 
-def renamed(value: Any) -> Any:
+def _renamed(value: Any) -> Any:
     """A reply under the field names of the details models, which keep only what they declare."""
     if isinstance(value, dict):
         return {
-            _snake(name): item if name in _MAPS else renamed(item)
+            _snake(name): item if name in _MAPS else _renamed(item)
             for name, item in value.items()
             if item is not None
         }
-    return [renamed(item) for item in value] if isinstance(value, list) else value
+    return [_renamed(item) for item in value] if isinstance(value, list) else value
 
 
 def cluster_id(scope: Scope, arn: str) -> str:
@@ -80,7 +98,7 @@ def cluster_record(scope: Scope, summary: Json, described: Json, tags: dict[str,
         interconnect="efa" if uses_efa else None,
         labels=tags,
         created_at=described.get("CreationTime") or summary.get("CreationTime"),
-        details=AwsCluster.model_validate(renamed(summary | described)),
+        details=AwsCluster.model_validate(_renamed(summary | described)),
     )
 
 
@@ -119,7 +137,7 @@ def group_record(
         purchase_option=_purchase_option(group),
         capacity_ends_at=plan.get("EndTime") if plan else None,
         details=AwsGroup.model_validate(
-            renamed(group | {"TrainingPlan": plan, "UltraServers": list(ultra_servers)})
+            _renamed(group | {"TrainingPlan": plan, "UltraServers": list(ultra_servers)})
         ),
     )
 
@@ -146,3 +164,100 @@ def _purchase_option(group: Json) -> str | None:
     if group.get("TrainingPlanArn"):
         return "reserved"
     return "on_demand" if "TargetCount" in group else None
+
+
+def node_record(
+    summary: Json, group: Group, logical_ids: bool, known: Known, catalogue: Catalogue
+) -> Node | None:
+    """The node, with its last described values, and pending a describe if it is new or has changed.
+
+    A slot with no instance has nothing to describe, so it is never pending.
+    """
+    columns, details = _summarized(summary, logical_ids)
+    key = details["node_logical_id"] or columns["instance_id"]
+    if key is None:
+        if columns["state"] == "provisioning":
+            return None  # It has no identity until its instance arrives.
+        raise Malformed("a node has no id", operation=LIST_NODES.name)
+    derived = {
+        "id": f"{group.cluster_id}/nodes/{key}",
+        "cluster_id": group.cluster_id,
+        "cluster_name": group.cluster_name,
+        "role": group.role,
+        "purchase_option": group.purchase_option,
+        **catalogue.gpus(columns["machine_type"]),
+    }
+    last = known.node(str(derived["id"]), columns["instance_id"])
+    same_summary = last is not None and _holds(last, columns) and _holds(last.details, details)
+    if last is not None and same_summary and _holds(last, derived):
+        return last  # Nearly every node of a steady sync ends here, which is far cheaper than building it.
+
+    place = {"cloud": "aws", "account": group.account, "region": group.region}
+    node = Node.model_validate({**place, **derived, **columns, "details": {"cloud": "aws", **details}})
+    if node.instance_id is None:
+        return node
+    hostname = node.hostname
+    node = keep_supplied(node, last, DESCRIBE_NODE)
+    if hostname and hostname != node.hostname:
+        node = node.model_copy(update={"hostname": hostname})
+    return node if same_summary or node.pending else mark_pending(node, DESCRIBE_NODE)
+
+
+def described_node(node: Node, reply: Json) -> Node:
+    """The node with the fields that only a describe has. Its state stays that of the listing."""
+    if reply["InstanceId"] != node.instance_id:
+        return node
+    placement = reply.get("Placement") or {}
+    found = _renamed(reply | placement)
+    details = {name: value for name, value in vars(node.details).items() if name not in DESCRIBED_DETAILS}
+    details |= {name: found[name] for name in DESCRIBED_DETAILS if name in found}
+    return Node.model_validate(
+        vars(node)
+        | {
+            "zone": placement.get("AvailabilityZone"),
+            "private_ip": reply.get("PrivatePrimaryIp"),
+            # Not every summary has it.
+            "hostname": node.hostname or reply.get("PrivateDnsHostname"),
+            "image_id": reply.get("CurrentImageId"),
+            "labels": (reply.get("KubernetesConfig") or {}).get("CurrentLabels") or {},
+            "details": AwsNode.model_validate(details),
+            "pending": [name for name in node.pending if name != DESCRIBE_NODE.name],
+        }
+    )
+
+
+def _summarized(summary: Json, logical_ids: bool) -> tuple[Json, Json]:
+    """The columns and details that a summary gives, in the form that a record holds them."""
+    status = summary["InstanceStatus"]
+    state = _NODE_STATES.get(status["Status"], "unknown")
+    message = status.get("Message") or None
+    instance_id = summary.get("InstanceId") or None
+    logical_id = (summary.get("NodeLogicalId") or None) if logical_ids else None
+    ultra_server = summary.get("UltraServerInfo") or {}
+    # The model requires a launch time even of a slot that has launched nothing.
+    machine = summary if instance_id else {}
+    columns = {
+        "name": instance_id or logical_id,
+        "group": summary["InstanceGroupName"],
+        "instance_id": instance_id,
+        "state": state,
+        "native_state": status["Status"] or None,
+        "state_reason": None if state == "ready" else message,
+        "machine_type": summary.get("InstanceType") or None,
+        "fabric_id": ultra_server.get("Id") or None,
+        "launched_at": _time(machine.get("LaunchTime") or None),
+    }
+    if hostname := machine.get("PrivateDnsHostname"):
+        columns["hostname"] = hostname
+    return columns, {
+        "node_logical_id": logical_id,
+        "status_message": message,
+        "last_software_update_time": _time(machine.get("LastSoftwareUpdateTime") or None),
+        "current_image_release_version": summary.get("CurrentImageReleaseVersion") or None,
+        "image_version_status": summary.get("ImageVersionStatus") or None,
+        "ultra_server_type": ultra_server.get("Type") or None,
+    }
+
+
+def _holds(model: object, values: Json) -> bool:
+    return model is not None and values.items() <= vars(model).items()

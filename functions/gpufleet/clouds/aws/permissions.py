@@ -53,7 +53,7 @@ OPERATIONS = (
     GET_CALLER_IDENTITY,
     ASSUME_ROLE,
     LIST_ACCOUNTS,
-    *(call for same in _READS.values() for call in same),
+    *(each for same in _READS.values() for each in same),
 )
 
 # A role's inline policies may hold 10,240 characters in all.
@@ -61,8 +61,22 @@ _MAX_NAMED_ACCOUNTS = 20
 _MAX_NAMED_REGIONS = 5
 
 
-def _allow(calls: Iterable[Operation], resources: Iterable[str], **rest: Any) -> Statement:
-    return {"Effect": "Allow", "Action": [call.grant for call in calls], "Resource": list(resources), **rest}
+def operations_of(source: AwsSource) -> tuple[Operation, ...]:
+    made = {
+        GET_CALLER_IDENTITY: not (source.role and (source.named_accounts or source.organization)),
+        ASSUME_ROLE: bool(source.role),
+        LIST_ACCOUNTS: source.organization,
+    }
+    return tuple(operation for operation in OPERATIONS if made.get(operation, True))
+
+
+def _allow(operations: Iterable[Operation], resources: Iterable[str], **rest: Any) -> Statement:
+    return {
+        "Effect": "Allow",
+        "Action": [each.grant for each in operations],
+        "Resource": list(resources),
+        **rest,
+    }
 
 
 def _reads(source: AwsSource) -> list[Statement]:
@@ -70,13 +84,13 @@ def _reads(source: AwsSource) -> list[Statement]:
     in_arns = regions if len(regions) <= _MAX_NAMED_REGIONS else ["*"]
     return [
         _allow(
-            calls,
+            operations,
             [f"arn:{source.partition}:sagemaker:{region}:*:{kind}/*" for region in in_arns]
             if kind
             else ["*"],
             Condition={"StringEquals": {"aws:RequestedRegion": regions}},
         )
-        for kind, calls in _READS.items()
+        for kind, operations in _READS.items()
     ]
 
 

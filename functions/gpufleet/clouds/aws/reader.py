@@ -1,28 +1,105 @@
-"""Reads one account and region: which calls, in what order, and what is kept when one fails."""
+"""Finds a source's accounts and regions, and reads each: which caller, and what is kept when one fails."""
 
 from functools import partial
 
 from gpufleet.adapter.caller import Caller, Shared
 from gpufleet.adapter.catalogue import Catalogue
-from gpufleet.adapter.interface import ClusterRead, Listed, Reader
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
 from gpufleet.adapter.last_known import Known, keep_supplied
 from gpufleet.clouds.aws import normalize
-from gpufleet.clouds.aws.api import Json
-from gpufleet.clouds.aws.fetch import SageMaker
-from gpufleet.clouds.aws.nodes import described, node_record
-from gpufleet.clouds.aws.permissions import LIST_PLANS, LIST_TAGS, LIST_ULTRA_SERVERS
+from gpufleet.clouds.aws.api import ClosedRegion, Json, SageMaker
+from gpufleet.clouds.aws.auth import Auth
+from gpufleet.clouds.aws.permissions import (
+    LIST_ACCOUNTS,
+    LIST_CLUSTERS,
+    LIST_PLANS,
+    LIST_TAGS,
+    LIST_ULTRA_SERVERS,
+)
+from gpufleet.clouds.aws.source import HYPERPOD_REGIONS, AwsSource
 from gpufleet.model.scope import Scope
+from gpufleet.support.failures import CloudError
 from gpufleet_schemas import Cluster, Group, Node
 
 
+class AwsSession(Session):
+    def __init__(self, source: AwsSource, secret: str | None) -> None:
+        self._source = source
+        self._auth = Auth(source, secret)
+
+    def scopes(self, caller: Caller) -> list[Scope]:
+        accounts = self._accounts(caller)
+        if self._source.all_regions:
+            regions = caller.map(lambda account: self._open_regions(account, caller), accounts)
+        else:
+            regions = [self._source.regions] * len(accounts)
+        return [
+            Scope("aws", account, region)
+            for account, its_regions in zip(accounts, regions, strict=True)
+            for region in its_regions
+        ]
+
+    def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
+        keys = partial(self._auth.keys_for, scope.account, caller)
+        sagemaker = SageMaker(self._auth.api, str(scope.region), keys, caller)
+        return HyperPodReader(sagemaker, scope, caller, catalogue)
+
+    def _accounts(self, caller: Caller) -> list[str]:
+        source, auth = self._source, self._auth
+        if not source.organization:
+            return list(source.named_accounts) or [auth.account_of(auth.own_keys(), caller)]
+        keys = auth.assume(source.organization_role, caller) if source.organization_role else auth.own_keys()
+        listed = auth.api.list(
+            LIST_ACCOUNTS, "Accounts", source.home_region, keys, caller, {"MaxResults": 20}
+        )
+        return sorted(
+            {
+                account["Id"]
+                for account in listed
+                # An account that is about to close still runs its clusters.
+                if account.get("State", account.get("Status"))
+                not in ("SUSPENDED", "CLOSED", "PENDING_ACTIVATION")
+                and source.admits(account["Id"], account.get("Name"))
+            }
+        )
+
+    def _open_regions(self, account: str, caller: Caller) -> tuple[str, ...]:
+        """HyperPod's regions, less those that AWS says are closed to the account.
+
+        Any other failure leaves a region in, so that its own sync reports the cause and the others go on.
+        """
+        try:
+            keys = self._auth.keys_for(account, caller)
+        except CloudError:
+            return HYPERPOD_REGIONS
+
+        def ask(region: str) -> bool:
+            try:
+                self._auth.api.send(LIST_CLUSTERS, region, keys, {"MaxResults": 1})
+            except ClosedRegion:
+                return False
+            return True
+
+        def is_open(region: str) -> bool | None:
+            try:
+                return caller.call(LIST_CLUSTERS, lambda: ask(region))
+            except CloudError:
+                return None
+
+        answers = dict(zip(HYPERPOD_REGIONS, caller.map(is_open, HYPERPOD_REGIONS), strict=True))
+        if not any(answers.values()):
+            return HYPERPOD_REGIONS  # The keys or the account are at fault, and the syncs must report it.
+        return tuple(region for region, answer in answers.items() if answer is not False)
+
+
 class HyperPodReader(Reader):
-    def __init__(self, sagemaker: SageMaker, scope: Scope, calls: Caller, catalogue: Catalogue) -> None:
+    def __init__(self, sagemaker: SageMaker, scope: Scope, caller: Caller, catalogue: Catalogue) -> None:
         self._sagemaker = sagemaker
         self._scope = scope
-        self._calls = calls
+        self._caller = caller
         self._catalogue = catalogue
-        self._shared = Shared(calls)
-        self._fetch_plans = partial(calls.optional, LIST_PLANS, sagemaker.plans)
+        self._shared = Shared(caller)
+        self._fetch_plans = partial(caller.optional, LIST_PLANS, sagemaker.plans)
 
     def list_clusters(self) -> list[Listed]:
         return [
@@ -34,14 +111,14 @@ class HyperPodReader(Reader):
 
     def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
         arn, last = listed.raw["ClusterArn"], known.cluster(listed.id)
-        tagging = self._calls.start(
-            lambda: self._calls.optional(LIST_TAGS, lambda: self._sagemaker.tags(arn))
+        tagging = self._caller.start(
+            lambda: self._caller.optional(LIST_TAGS, lambda: self._sagemaker.tags(arn))
         )
         if listed.raw.get("TrainingPlanArns"):
             self._shared.start("plans", self._fetch_plans)
         description, summaries, logical_ids = self._describe_and_list(arn, last, known)
 
-        tags = self._calls.result(tagging)
+        tags = self._caller.result(tagging)
         cluster = normalize.cluster_record(self._scope, listed.raw, description, tags or {})
         if tags is None:
             cluster = keep_supplied(cluster, last, LIST_TAGS)
@@ -50,7 +127,9 @@ class HyperPodReader(Reader):
             for name, group in normalize.groups_in(description, summaries).items()
         }
         nodes = (
-            node_record(summary, groups[summary["InstanceGroupName"]], logical_ids, known, self._catalogue)
+            normalize.node_record(
+                summary, groups[summary["InstanceGroupName"]], logical_ids, known, self._catalogue
+            )
             for summary in summaries
         )
         return ClusterRead(cluster, list(groups.values()), [node for node in nodes if node is not None])
@@ -58,7 +137,8 @@ class HyperPodReader(Reader):
     def describe_node(self, node: Node) -> Node:
         if node.instance_id is None:
             return node
-        return described(node, self._sagemaker.node(normalize.cluster_arn(node.cluster_id), node.instance_id))
+        reply = self._sagemaker.node(normalize.cluster_arn(node.cluster_id), node.instance_id)
+        return normalize.described_node(node, reply)
 
     def _describe_and_list(
         self, arn: str, last: Cluster | None, known: Known
@@ -68,11 +148,13 @@ class HyperPodReader(Reader):
         The last known mode lets the two calls overlap; the listing counts only if the mode still holds.
         """
         expected = normalize.has_logical_ids(last) if last else None
-        early = None if expected is None else self._calls.start(partial(self._sagemaker.nodes, arn, expected))
+        early = (
+            None if expected is None else self._caller.start(partial(self._sagemaker.nodes, arn, expected))
+        )
         description = self._sagemaker.cluster(arn)
         logical_ids = description.get("NodeProvisioningMode") == "Continuous"
         if early is not None and logical_ids == expected:
-            summaries = self._calls.result(early)
+            summaries = self._caller.result(early)
         else:
             summaries = self._sagemaker.nodes(arn, logical_ids)
         if last and _starts_shutting_down(summaries, last, known):
@@ -92,20 +174,20 @@ class HyperPodReader(Reader):
 
         last = known.group(record.id)
         if last and getattr(last.details, "training_plan_arn", None) != plan_arn:
-            last = None  # what was known is of another plan
+            last = None  # What was known is of another plan.
         if plans is None:
             record = keep_supplied(record, last, LIST_PLANS)
         return keep_supplied(record, last, LIST_ULTRA_SERVERS) if servers is None else record
 
     def _ultra_servers(self, plan: Json) -> list[Json] | None:
         def fetch() -> list[Json]:
-            found = self._calls.map(self._sagemaker.ultra_servers, normalize.ultra_capacities(plan))
+            found = self._caller.map(self._sagemaker.ultra_servers, normalize.ultra_capacities(plan))
             return [server for servers in found for server in servers]
 
         if not normalize.ultra_capacities(plan):
             return []
         return self._shared.get(
-            plan["TrainingPlanArn"], lambda: self._calls.optional(LIST_ULTRA_SERVERS, fetch)
+            plan["TrainingPlanArn"], lambda: self._caller.optional(LIST_ULTRA_SERVERS, fetch)
         )
 
 

@@ -1,4 +1,4 @@
-"""The `[[source]]` table for SageMaker HyperPod."""
+"""The `[[source]]` table for SageMaker HyperPod, and the regions that it may name."""
 
 import re
 from typing import Any, Literal, Self
@@ -6,12 +6,41 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from gpufleet.adapter.source import Source
-from gpufleet.clouds.aws.regions import ALWAYS_ENABLED, HYPERPOD_REGIONS, checked_region, partition_of
 from gpufleet.model.scope import Scope
 from gpufleet.support.config_table import Words
+from gpufleet.support.redaction import shown
+from gpufleet.support.values import did_you_mean
 
+ALWAYS_ENABLED = (
+    *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
+    *("eu-central-1", "eu-north-1", "eu-west-1", "eu-west-2"),
+    *("ap-northeast-1", "ap-northeast-2", "ap-south-1", "ap-southeast-1", "ap-southeast-2"),
+)
+_OPT_IN = ("eu-south-2", "ap-south-2", "ap-southeast-3", "ap-southeast-4")
+HYPERPOD_REGIONS = ALWAYS_ENABLED + _OPT_IN
+
+# Regions are checked by their form, so that one newer than this list can be named.
+_REGION = re.compile(r"([a-z]{2}|us-gov|eusc-[a-z]{2})-(central|(north|south)(east|west)?|east|west)-[1-9]")
+_PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov", "eusc-": "aws-eusc"}
 _ROLE_NAME = re.compile(r"[\w+=,.@-]+(/[\w+=,.@-]+)*", re.ASCII)
 _ROLE_ARN = re.compile(rf"arn:aws[a-z-]*:iam::(\d{{12}}):role/{_ROLE_NAME.pattern}", re.ASCII)
+
+
+def _checked_region(text: str) -> str:
+    region = text.lower()
+    if _REGION.fullmatch(region):
+        return region
+    if _REGION.fullmatch(region[:-1]) and region[-1].isalpha():
+        raise ValueError(f"{text!r} is a zone, not a region; did you mean {region[:-1]!r}?")
+    # By similarity alone, "esat" is as near to "west" as to "east".
+    same_letters = [known for known in HYPERPOD_REGIONS if sorted(known) == sorted(region)]
+    raise ValueError(
+        f"{shown(text)!r} is not an AWS region; {did_you_mean(region, same_letters or HYPERPOD_REGIONS)}"
+    )
+
+
+def partition_of(region: str) -> str:
+    return next((name for prefix, name in _PARTITIONS.items() if region.startswith(prefix)), "aws")
 
 
 class AwsSource(Source):
@@ -40,7 +69,7 @@ class AwsSource(Source):
             if len(regions) > 1:
                 raise ValueError('"all" stands alone; put further regions in a second source')
             return ("all",)
-        checked = tuple(dict.fromkeys(map(checked_region, regions)))
+        checked = tuple(dict.fromkeys(map(_checked_region, regions)))
         if len(set(map(partition_of, checked))) > 1:
             raise ValueError("these are in different partitions; give each partition its own source")
         return checked
@@ -58,7 +87,8 @@ class AwsSource(Source):
         ids = tuple(dict.fromkeys(account.replace("-", "") for account in accounts))
         for account in ids:
             if not re.fullmatch(r"[0-9]{12}", account):
-                raise ValueError(f'{account!r} is not an account id; write 12 digits, as in "111122223333"')
+                written = account if account.isdigit() else shown(account)
+                raise ValueError(f'{written!r} is not an account id; write 12 digits, as in "111122223333"')
         return ids
 
     @field_validator("role")
@@ -155,5 +185,7 @@ class AwsSource(Source):
     def deploy_problems(self) -> list[str]:
         problems = super().deploy_problems()
         if self.profile:
-            problems.append(f'profile = "{self.profile}": remove it; Lambda has its own role, or set `role`')
+            problems.append(
+                f'profile = "{shown(self.profile)}": remove it; Lambda has its own role, or set `role`'
+            )
         return problems

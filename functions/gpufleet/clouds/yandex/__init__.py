@@ -10,6 +10,7 @@ from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.yandex import permissions
 from gpufleet.clouds.yandex.source import INSTALLATIONS, KEY_FILE_VARIABLE, TOKEN_VARIABLE, YandexSource
 from gpufleet.model.scope import Scope
+from gpufleet.support.redaction import HIDDEN, looks_secret
 from gpufleet_schemas import Cluster, Node
 
 
@@ -22,7 +23,7 @@ class Yandex(Cloud[YandexSource]):
     concurrency = 32  # Clusters are small and many, and all calls share one connection.
 
     def connect(self, source: YandexSource, secret: str | None) -> Session:
-        from gpufleet.clouds.yandex.session import YandexSession
+        from gpufleet.clouds.yandex.reader import YandexSession
 
         return YandexSession(source, secret)
 
@@ -30,7 +31,9 @@ class Yandex(Cloud[YandexSource]):
         if not (os.environ.get(TOKEN_VARIABLE) or os.environ.get(KEY_FILE_VARIABLE)):
             return None
         folder = os.environ.get("YC_FOLDER_ID")
-        return {"cloud": self.name} | ({"folders": [folder]} if folder else {"discover": True})
+        if not folder:
+            return {"cloud": self.name, "discover": True}
+        return {"cloud": self.name, "folders": [HIDDEN if looks_secret(folder) else folder]}
 
     def policy(self, sources: Sequence[YandexSource]) -> str:
         return permissions.policy(sources)

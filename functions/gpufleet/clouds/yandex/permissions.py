@@ -44,7 +44,7 @@ def operations_of(source: YandexSource) -> tuple[Operation, ...]:
         GET_AWS_TOKEN: bool(source.service_account),
         EXCHANGE_TOKEN: bool(source.service_account),
     }
-    return tuple(call for call in OPERATIONS if made.get(call, True))
+    return tuple(operation for operation in OPERATIONS if made.get(operation, True))
 
 
 def role_statements(source: YandexSource) -> list[dict[str, Any]]:
@@ -80,7 +80,7 @@ def _commands(source: YandexSource) -> Iterator[str]:
     if source.discover:
         yield "# Set CLOUD_ID to each cloud that discovery should find, in turn."
         places.append(('resource-manager cloud add-access-binding "${CLOUD_ID:?}"', both))
-    for place, calls in places:
-        yield from (f"yc {place} --role {call.grant} --subject {subject}" for call in calls)
+    for place, operations in places:
+        yield from (f"yc {place} --role {each.grant} --subject {subject}" for each in operations)
     if source.service_account:
         yield _FEDERATION.format(account=source.service_account)

@@ -10,6 +10,7 @@ from gpufleet.adapter.source import Source
 from gpufleet.model.scope import Scope
 from gpufleet.support.config_table import Words
 from gpufleet.support.http import checked_url
+from gpufleet.support.redaction import shown
 from gpufleet.support.values import did_you_mean
 
 TOKEN_VARIABLE = "YC_IAM_TOKEN"
@@ -34,7 +35,7 @@ INSTALLATIONS = {
 
 def _checked_id(text: str) -> str:
     if not _ID.fullmatch(text.lower()):
-        # Not quoted: a key may have been pasted here.
+        # The text is not quoted, since a key may have been pasted here.
         raise ValueError("must be an ID (20 letters and digits, as the console shows it), not a name")
     return text.lower()
 
@@ -71,7 +72,9 @@ class YandexSource(Source):
     def _be_an_installation(cls, name: str) -> str:
         if name.lower() not in INSTALLATIONS:
             # Regions and zones start with their installation's name.
-            raise ValueError(f"{name!r} is not an installation; {did_you_mean(name[:2], INSTALLATIONS)}")
+            raise ValueError(
+                f"{shown(name)!r} is not an installation; {did_you_mean(name[:2], INSTALLATIONS)}"
+            )
         return name.lower()
 
     @field_validator("token_url")

@@ -1,0 +1,106 @@
+"""Finds a source's folders, and reads each: one listing of its clusters, then one of each one's members."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from yandex.cloud.compute.v1.gpu_cluster_service_pb2 import (
+    ListGpuClusterInstancesRequest,
+    ListGpuClustersRequest,
+)
+from yandex.cloud.compute.v1.gpu_cluster_service_pb2_grpc import GpuClusterServiceStub
+
+from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.last_known import Known
+from gpufleet.clouds.yandex.api import Api, Rpc
+from gpufleet.clouds.yandex.auth import Auth
+from gpufleet.clouds.yandex.normalize import normalize, record_id
+from gpufleet.clouds.yandex.permissions import LIST_CLOUDS, LIST_CLUSTERS, LIST_FOLDERS, LIST_INSTANCES
+from gpufleet.clouds.yandex.source import YandexSource
+from gpufleet.model.scope import Scope
+from gpufleet.support.failures import Denied, Gone, Meaning
+
+# An unknown parent is never proof of a deletion: its ID may be mistyped, or belong to the other installation.
+_UNKNOWN_PARENT: dict[int, Meaning] = dict.fromkeys(
+    (400, 404),
+    partial(
+        Denied, advice="Check the ID and `installation`. `gpufleet retire` ends a deleted folder's scope."
+    ),
+)
+_CLUSTERS = Rpc(
+    LIST_CLUSTERS, "compute", GpuClusterServiceStub, ListGpuClustersRequest, _UNKNOWN_PARENT, "gpu_clusters"
+)
+# A cluster's members can live in other folders, so the folder's own instances would not do.
+_MEMBERS = Rpc(
+    LIST_INSTANCES, "compute", GpuClusterServiceStub, ListGpuClusterInstancesRequest, {404: Gone}, "instances"
+)
+
+
+class YandexSession(Session):
+    def __init__(self, source: YandexSource, secret: str | None) -> None:
+        self._source = source
+        self._api = Api(source)
+        self._auth = Auth(source, secret, self._api)
+
+    def scopes(self, caller: Caller) -> list[Scope]:
+        found = self._discover(caller) if self._source.discovers else []
+        return [Scope("yandex", folder) for folder in sorted({*self._source.folders, *found})]
+
+    def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
+        return FolderReader(partial(self._list, caller), scope.account, catalogue)
+
+    def _list(self, caller: Caller, rpc: Rpc, **parent: str) -> list[Any]:
+        return self._auth.with_token(caller, partial(self._api.list, rpc, caller, parent))
+
+    def _discover(self, caller: Caller) -> list[str]:
+        """Folders that are being deleted are kept: that takes days, and their clusters' end must be seen."""
+        from yandex.cloud.resourcemanager.v1.cloud_service_pb2 import ListCloudsRequest
+        from yandex.cloud.resourcemanager.v1.cloud_service_pb2_grpc import CloudServiceStub
+        from yandex.cloud.resourcemanager.v1.folder_service_pb2 import ListFoldersRequest
+        from yandex.cloud.resourcemanager.v1.folder_service_pb2_grpc import FolderServiceStub
+
+        source, service = self._source, "resource-manager"
+        list_clouds = Rpc(
+            LIST_CLOUDS, service, CloudServiceStub, ListCloudsRequest, _UNKNOWN_PARENT, "clouds"
+        )
+        list_folders = Rpc(
+            LIST_FOLDERS, service, FolderServiceStub, ListFoldersRequest, _UNKNOWN_PARENT, "folders"
+        )
+        clouds: dict[str, str | None] = dict.fromkeys(source.clouds)
+        if source.lists_clouds:
+            found = self._list(caller, list_clouds, organization_id=source.organization or "")
+            if not found:
+                # Missing rights shorten this listing rather than fail it.
+                raise Denied(
+                    "the credentials can see no cloud",
+                    advice=f"Grant `{LIST_CLOUDS.grant}` on a cloud or the organization, "
+                    "and check `installation`.",
+                    operation=LIST_CLOUDS.name,
+                )
+            clouds |= {cloud.id: cloud.name for cloud in found}
+
+        def folders_of(cloud: str) -> list[str]:
+            folders = self._list(caller, list_folders, cloud_id=cloud)
+            return [each.id for each in folders if source.admits(each.id, each.name, cloud, clouds[cloud])]
+
+        # An excluded cloud is not asked, so that one closed to these credentials cannot fail the rest.
+        exclusions = source.model_copy(update={"include": ()})
+        wanted = [cloud for cloud, name in clouds.items() if exclusions.admits(cloud, name)]
+        return [folder for folders in caller.map(folders_of, wanted) for folder in folders]
+
+
+class FolderReader(Reader):
+    def __init__(self, list_all: Callable[..., list[Any]], folder: str, catalogue: Catalogue) -> None:
+        self._list_all = list_all
+        self._folder = folder
+        self._catalogue = catalogue
+
+    def list_clusters(self) -> list[Listed]:
+        clusters = self._list_all(_CLUSTERS, folder_id=self._folder)
+        return [Listed(record_id(cluster.id), cluster.name or None, cluster) for cluster in clusters]
+
+    def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
+        members = self._list_all(_MEMBERS, gpu_cluster_id=listed.raw.id)
+        return normalize(self._folder, listed.raw, members, self._catalogue, known)
