@@ -1,12 +1,12 @@
 BUNDLE_PINS := infra/gpufleet_infra/pins
-BUNDLES := aws gcp oci yandex notify history
+BUNDLES := $(basename $(wildcard functions/gpufleet/clouds/*/bundle.in $(BUNDLE_PINS)/*/bundle.in))
 
 .PHONY: deploy-pins test-deployed
 
 deploy-pins: $(INSTALLED)
 	for bundle in $(BUNDLES); do \
-		$(COMPILE) --no-annotate $(BUNDLE_PINS)/$$bundle.in --excludes $(BUNDLE_PINS)/unused.in \
-			--constraint requirements/dev.txt -o $(BUNDLE_PINS)/$$bundle.txt || exit; \
+		$(COMPILE) --no-annotate $(BUNDLE_PINS)/common.in $$bundle.in --excludes $(BUNDLE_PINS)/unused.in \
+			--constraint requirements/dev.txt -o $$bundle.txt || exit; \
 	done
 	for tool in runtime ministack; do \
 		$(COMPILE) --no-annotate tests/deployed/$$tool.in -o tests/deployed/$$tool.txt || exit; \

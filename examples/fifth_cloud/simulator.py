@@ -5,7 +5,7 @@ from typing import Any
 from gpufleet_sim.http import HttpServer, Reply, Request
 from gpufleet_sim.server import SimCloud
 from gpufleet_sim.weather import Refusal
-from gpufleet_sim.world import CANARY, HABITS, SimCluster, World
+from gpufleet_sim.world import CANARY, Habits, SimCluster, World
 
 _STATUS = {
     "provisioning": "BOOTING",
@@ -18,6 +18,7 @@ _STATUS = {
 
 class AcmeServer(HttpServer, SimCloud):
     cloud = "acme"
+    habits = Habits("my-project", None, "big-8", "m-{:x}", has_slots=False)
     list_call = "ListClusters"
     members_call = "ListMachines"
 
@@ -26,7 +27,7 @@ class AcmeServer(HttpServer, SimCloud):
         self.world = world
 
     def source(self) -> dict[str, Any]:
-        return {"cloud": self.cloud, "projects": [HABITS[self.cloud].account], "endpoint": self.endpoint}
+        return {"cloud": self.cloud, "projects": [self.habits.account], "endpoint": self.endpoint}
 
     def secret(self) -> str:
         return f"acme-{CANARY}"

@@ -21,7 +21,6 @@ from gpufleet.handlers.deployment import CONFIG_FILE
 from gpufleet_infra.recipes import RECIPES
 from gpufleet_infra.runtime import PYTHON_VERSION, BuildError, runtime_python
 
-_PINS = Path(__file__).with_name("pins")
 _PLATFORMS = {"arm64": "aarch64-manylinux_2_28", "x86_64": "x86_64-manylinux_2_28"}
 # Scripts and install records name the building machine; the rest is never read at run time.
 _LEFT_OUT = ("bin", ".lock", "*.dist-info/RECORD", "*.dist-info/uv_*.json", "**/*.pyi", "**/__pycache__")
@@ -44,7 +43,7 @@ def _own_code() -> TemporaryDirectory[str]:
     """Compiled once for all the functions of a synth, and removed at exit."""
     scratch = TemporaryDirectory()
     for package in (gpufleet, gpufleet_schemas):
-        ignored = shutil.ignore_patterns("__pycache__", "cli", ".*")
+        ignored = shutil.ignore_patterns("__pycache__", "cli", ".*", "bundle.*")
         shutil.copytree(package.__path__[0], Path(scratch.name) / package.__name__, ignore=ignored)
     _compile(Path(scratch.name))
     return scratch
@@ -52,8 +51,8 @@ def _own_code() -> TemporaryDirectory[str]:
 
 def dependencies(bundle: str, architecture: str) -> Path:
     """Built once for each state of the pins, the recipe and this file; the config plays no part."""
-    pins = _PINS / f"{bundle}.txt"
-    inputs = (pins.read_bytes(), Path(__file__).read_bytes(), RECIPES[bundle], PYTHON_VERSION)
+    pins, kept = RECIPES[bundle].pins, RECIPES[bundle].kept
+    inputs = (pins.read_bytes(), Path(__file__).read_bytes(), kept, PYTHON_VERSION)
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpufleet"
     built = home / f"{bundle}-{architecture}-{sha256(repr(inputs).encode()).hexdigest()[:16]}"
     if built.exists():
@@ -67,7 +66,7 @@ def dependencies(bundle: str, architecture: str) -> Path:
             *("--only-binary", ":all:", "--python", runtime_python(), "--target", str(folder)),
             *("--python-platform", _PLATFORMS[architecture], "--requirements", str(pins)),
         )
-        _prune(folder, RECIPES[bundle].kept)
+        _prune(folder, kept)
         _compile(folder)
         try:
             folder.rename(built)
@@ -77,7 +76,7 @@ def dependencies(bundle: str, architecture: str) -> Path:
     return built
 
 
-def _prune(folder: Path, kept: dict[str, tuple[str, ...]]) -> None:
+def _prune(folder: Path, kept: dict[str, list[str]]) -> None:
     for parent, names in kept.items():
         for child in list((folder / parent).iterdir()):
             if child.is_dir() and child.name not in names:

@@ -1,39 +1,40 @@
-"""What each bundle holds. Its packages are pinned in `pins/NAME.txt`."""
+"""What each bundle holds, read from the `bundle.toml` and `bundle.txt` in its folder.
 
-from dataclasses import dataclass, field
+A cloud's folder is its package. The other bundles have theirs under `pins/`.
+"""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpufleet import clouds
 
 _SYNC_SERVICES = ("events", "s3", "secretsmanager", "sqs", "sts")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    aws_services: tuple[str, ...]
-    """The service models that botocore keeps."""
-    subfolders: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    pins: Path
+    aws_services: list[str]
+    """The service models that botocore keeps. A cloud lists only those beyond what every sync calls."""
+    subfolders: dict[str, list[str]]
     """In each of these folders, the only subfolders to keep. Files directly in it stay."""
 
     @property
-    def kept(self) -> dict[str, tuple[str, ...]]:
-        return {"botocore/data": self.aws_services, "boto3/data": (), **self.subfolders}
+    def kept(self) -> dict[str, list[str]]:
+        return {"botocore/data": self.aws_services, "boto3/data": [], **self.subfolders}
+
+
+def _recipes_under(parent: Path, shared_services: tuple[str, ...] = ()) -> dict[str, Recipe]:
+    recipes = {}
+    for file in sorted(parent.glob("*/bundle.toml")):
+        table = tomllib.loads(file.read_text(encoding="utf-8"))
+        services = [*shared_services, *table.get("aws_services", ())]
+        recipes[file.parent.name] = Recipe(file.with_suffix(".txt"), services, table.get("subfolders", {}))
+    return recipes
 
 
 RECIPES = {
-    "aws": Recipe((*_SYNC_SERVICES, "organizations", "sagemaker")),
-    "gcp": Recipe(_SYNC_SERVICES),
-    "oci": Recipe(
-        _SYNC_SERVICES,
-        {
-            "oci": (
-                *("_vendor", "auth", "circuit_breaker", "pagination", "retry", "core", "identity"),
-                # Never called, but `import oci` fails without them.
-                *("dns", "object_storage", "work_requests"),
-            )
-        },
-    ),
-    "yandex": Recipe(
-        _SYNC_SERVICES,
-        {"yandex/cloud": ("access", "api", "compute", "iam", "operation", "resourcemanager")},
-    ),
-    "notify": Recipe(("secretsmanager", "sns")),
-    "history": Recipe(("s3",)),
+    **_recipes_under(Path(clouds.__file__).parent, _SYNC_SERVICES),
+    **_recipes_under(Path(__file__).with_name("pins")),
 }

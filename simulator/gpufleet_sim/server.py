@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, ClassVar, Self
 
 from gpufleet_sim.weather import Weather
-from gpufleet_sim.world import World
+from gpufleet_sim.world import Habits, World
 
 
 class Server(ABC):
@@ -29,6 +29,7 @@ class Server(ABC):
 
 class SimCloud(Server):
     cloud: ClassVar[str]
+    habits: ClassVar[Habits]
     list_call: ClassVar[str]
     """The call that lists a scope's clusters."""
     members_call: ClassVar[str]

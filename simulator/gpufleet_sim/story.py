@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from gpufleet_sim.server import simulate
-from gpufleet_sim.world import HABITS, SimCluster, SimNode, World
+from gpufleet_sim.world import SimCluster, SimNode, World
 
 SETTINGS: dict[str, Any] = {
     "interval": "1h",
@@ -30,7 +30,7 @@ class Story:
     def __init__(self, ending: datetime) -> None:
         start = ending.replace(microsecond=0) - timedelta(days=self.past_days) - _SCENES * _SCENE
         self.world = world = World(seed=7, now=start)
-        self.servers = {cloud: simulate(cloud, world) for cloud in HABITS}
+        self.servers = {cloud: simulate(cloud, world) for cloud in ("aws", "oci", "yandex", "gcp")}
         self._pretrain = world.add_cluster("aws", "pretrain", 48, labels={"team": "foundation"})
         self._evals = world.add_cluster(
             "aws", "evals", 8, machine_type="ml.p4de.24xlarge", labels={"team": "safety"}

@@ -4,6 +4,8 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cache
+from importlib import import_module
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ CANARY = "canary-7f3a9c1e5b2d"
 
 
 class Habits(NamedTuple):
+    """What a simulated cluster has unless a test says otherwise. Each cloud's server declares its own."""
+
     account: str
     region: str | None
     machine_type: str
@@ -20,18 +24,10 @@ class Habits(NamedTuple):
     """A replacement keeps the node's identity."""
 
 
-HABITS = {
-    "aws": Habits("111122223333", "us-east-1", "ml.p5.48xlarge", "i-{:017x}", True),
-    "oci": Habits(
-        "ocid1.compartment.oc1..simulated",
-        "us-ashburn-1",
-        "BM.GPU.GB200.4",
-        "ocid1.instance.oc1.iad.{:x}",
-        False,
-    ),
-    "yandex": Habits("b1gsimulated00000001", None, "gpu-standard-v3", "fhm{:017x}", False),
-    "gcp": Habits("simulated-project", "us-central1", "a4-highgpu-8g", "{:d}", True),
-}
+@cache
+def habits_of(cloud: str) -> Habits:
+    habits: Habits = import_module(f"gpufleet_sim.{cloud}").SERVER.habits
+    return habits
 
 
 @dataclass(eq=False)
@@ -110,7 +106,7 @@ class World:
         **traits: Any,
     ) -> SimCluster:
         """A ready cluster with one group, `workers`, which clouds without groups show as `default`."""
-        habits = HABITS[cloud]
+        habits = habits_of(cloud)
         cluster = SimCluster(
             cloud, account or habits.account, region or habits.region, name, next(self._serials), self.now
         )
@@ -122,7 +118,7 @@ class World:
     def add_group(
         self, cluster: SimCluster, name: str, nodes: int, *, machine_type: str | None = None, **fields: Any
     ) -> SimGroup:
-        group = SimGroup(name, machine_type or HABITS[cluster.cloud].machine_type, 0, **fields)
+        group = SimGroup(name, machine_type or habits_of(cluster.cloud).machine_type, 0, **fields)
         cluster.groups.append(group)
         self.resize(cluster, nodes, group)
         return group
@@ -156,7 +152,7 @@ class World:
 
     def replace(self, cluster: SimCluster, node: SimNode, state: str = "ready") -> SimNode:
         """Swap the machine as its cloud would: in the same slot, or as a new node. Returns the successor."""
-        if not HABITS[cluster.cloud].has_slots:
+        if not habits_of(cluster.cloud).has_slots:
             successor = self.add_node(cluster, cluster.group_of(node), state)
             self.remove(cluster, node)
             return successor
@@ -171,4 +167,4 @@ class World:
         return (node for c in self.clusters if cloud in (None, c.cloud) for node in c.nodes)
 
     def _instance_id(self, cluster: SimCluster) -> str:
-        return HABITS[cluster.cloud].instance_id.format(self.random.getrandbits(62))
+        return habits_of(cluster.cloud).instance_id.format(self.random.getrandbits(62))

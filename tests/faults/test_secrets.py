@@ -12,7 +12,7 @@ import pytest
 from gpufleet.clouds import cloud_names
 from gpufleet.history.compactor import compact
 from gpufleet_sim.http import Interrupt
-from gpufleet_sim.world import CANARY, HABITS
+from gpufleet_sim.world import CANARY, habits_of
 from tests.faults.commands import in_this_process
 
 # In base64, its spelling depends on where it starts.
@@ -54,7 +54,7 @@ def test_no_secret_gets_out_even_when_the_cloud_echoes_it(
     world.add_group(cluster, "reserved", 1, purchase_option="reserved")
     harness = harness_for(cloud, bus="gpufleet", interval="1m")
     if cloud == "aws":  # only temporary keys put a secret in the request
-        key = harness.server.identities.issue(HABITS["aws"].account, temporary=True)
+        key = harness.server.identities.issue(habits_of("aws").account, temporary=True)
         keys = {"AccessKeyId": key.id, "SecretAccessKey": key.secret, "SessionToken": key.token}
         (harness.folder / "aws.credentials").write_text(json.dumps(keys))
     results = harness.sync_all()

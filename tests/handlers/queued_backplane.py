@@ -8,7 +8,7 @@ from uuid import uuid4
 from gpufleet.handlers.hyperpod import DETAIL_TYPES
 from gpufleet_sim.backplane import Backplane
 from gpufleet_sim.http import Reply
-from gpufleet_sim.world import HABITS
+from gpufleet_sim.world import habits_of
 
 
 class QueuedBackplane(Backplane):
@@ -45,7 +45,7 @@ class QueuedBackplane(Backplane):
         return Reply({})
 
 
-def hyperpod_event(account=HABITS["aws"].account, region=HABITS["aws"].region):
+def hyperpod_event(account=habits_of("aws").account, region=habits_of("aws").region):
     """Synthetic, in EventBridge's envelope."""
     return {
         "id": str(uuid4()),

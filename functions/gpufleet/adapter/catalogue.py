@@ -1,4 +1,12 @@
-"""Which accelerators a machine type has: `gpus.toml`, then the config's own entries on top."""
+"""Which accelerators a machine type has: its cloud's `machine_types.toml`, then the config's entries on top.
+
+Every part of that file is optional. Memory is per device, in MiB, as the cloud states it.
+
+- `cpu` has globs for the families known to have no accelerator. Any other unlisted type is unknown, not zero.
+- `[types]` has a `MachineType` for each name.
+- `[accelerators]` names the devices that a cloud reports on a machine whose type does not fix them.
+- `[vendors]` names the makers of models that `gpu_vendors.toml` lacks.
+"""
 
 import tomllib
 from collections.abc import Mapping
@@ -31,13 +39,18 @@ class Gpus(TypedDict):
 
 
 @cache
-def _built_in() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
+def _built_in(cloud: str) -> dict[str, Any]:
+    here = Path(__file__).parent
+    shared, own = (
+        tomllib.loads(file.read_text(encoding="utf-8"))
+        for file in (here / "gpu_vendors.toml", here.parent / "clouds" / cloud / "machine_types.toml")
+    )
+    return own | {"vendors": shared | own.get("vendors", {})}
 
 
 class Catalogue:
     def __init__(self, cloud: str, added: Mapping[str, MachineType] | None = None) -> None:
-        self._cloud = _built_in().get(cloud, {})
+        self._cloud = _built_in(cloud)
         self._added = added or {}
         self.gpus = cache(self._look_up)
 
@@ -54,7 +67,7 @@ class Catalogue:
             return Gpus(gpu_vendor=None, gpu_model=None, gpu_count=0, gpu_memory_mib=None)
         model = entry.get("gpu_model")
         return Gpus(
-            gpu_vendor=entry.get("gpu_vendor") or _built_in()["vendors"].get(model),
+            gpu_vendor=entry.get("gpu_vendor") or self._cloud["vendors"].get(model),
             gpu_model=model,
             gpu_count=int(count) if count is not None and count == int(count) else count,
             gpu_memory_mib=entry.get("gpu_memory_mib"),

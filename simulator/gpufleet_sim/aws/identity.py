@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpufleet_sim.aws.errors import XML_TYPE, refuse
 from gpufleet_sim.http import Reply, Request
-from gpufleet_sim.world import CANARY, HABITS
+from gpufleet_sim.world import CANARY, habits_of
 
 _AUTHORIZATION = re.compile(
     r"AWS4-HMAC-SHA256 Credential=([^/]+)/(\S+), SignedHeaders=(\S+), Signature=(\w+)"
@@ -34,7 +34,7 @@ class Caller(NamedTuple):
 class Identities:
     def __init__(self) -> None:
         # The sealed environment's keys belong to the usual account.
-        self.keys = {"simulated": Key("simulated", "simulated", HABITS["aws"].account)}
+        self.keys = {"simulated": Key("simulated", "simulated", habits_of("aws").account)}
         self.external_id: str | None = None
         """What every role demands."""
         self.untrusting: set[str] = set()

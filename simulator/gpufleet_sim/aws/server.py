@@ -12,7 +12,7 @@ from gpufleet_sim.aws.render import Json
 from gpufleet_sim.http import HttpServer, Reply, Request
 from gpufleet_sim.server import SimCloud
 from gpufleet_sim.weather import Refusal
-from gpufleet_sim.world import HABITS, SimCluster, SimNode, World
+from gpufleet_sim.world import Habits, SimCluster, SimNode, World
 
 T = TypeVar("T")
 
@@ -48,6 +48,7 @@ class _Index(Generic[T]):
 
 class AwsServer(HttpServer, SimCloud):
     cloud = "aws"
+    habits = Habits("111122223333", "us-east-1", "ml.p5.48xlarge", "i-{:017x}", has_slots=True)
     list_call = "ListClusters"
     members_call = "ListClusterNodes"
 
@@ -59,12 +60,12 @@ class AwsServer(HttpServer, SimCloud):
         """Members of the organization besides those with clusters, each with any `Name` or `State`."""
         self.closed_regions: dict[str, str] = {}
         """A region, and whether it is `unsupported`, `disabled` or `forbidden`."""
-        self._secret = self.secret_for(HABITS["aws"].account)
+        self._secret = self.secret_for(self.habits.account)
         self._clusters = _Index[SimCluster](lambda cluster: [render.cluster_arn(cluster)])
         self._nodes = _Index[SimNode](lambda node: (node.instance_id, render.logical_id(node)))
 
     def source(self) -> Json:
-        return {"cloud": "aws", "regions": [HABITS["aws"].region], "endpoint": self.endpoint}
+        return {"cloud": "aws", "regions": [self.habits.region], "endpoint": self.endpoint}
 
     def secret(self) -> str:
         return self._secret

@@ -15,12 +15,12 @@ from gpufleet_sim.gcp.tokens import ACCESS_TOKEN, TokenService
 from gpufleet_sim.http import HttpServer, Interrupt, Reply, Request
 from gpufleet_sim.server import SimCloud
 from gpufleet_sim.weather import Refusal
-from gpufleet_sim.world import HABITS, SimCluster, World
+from gpufleet_sim.world import Habits, SimCluster, World
 
 T = TypeVar("T")
 
 ORGANIZATION = "100000000001"
-_USUAL = HABITS["gcp"]
+_USUAL = Habits("simulated-project", "us-central1", "a4-highgpu-8g", "{:d}", has_slots=True)
 _LOCATION = r"projects/([^/]+)/locations/([^/]+)"
 _ZONE = r"/compute/v1/projects/([^/]+)/zones/([^/]+)"
 _REFUSALS = {
@@ -39,6 +39,7 @@ def project_number(project: str) -> str:
 
 class GcpServer(HttpServer, SimCloud):
     cloud = "gcp"
+    habits = _USUAL
     list_call = "ListClusters"
     members_call = "ListInstances"
 

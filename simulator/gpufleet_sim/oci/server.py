@@ -12,12 +12,18 @@ from gpufleet_sim.oci.machines import Machine
 from gpufleet_sim.oci.signatures import ApiKey, is_signed, usual_key
 from gpufleet_sim.server import SimCloud
 from gpufleet_sim.weather import Refusal
-from gpufleet_sim.world import HABITS, SimCluster, World
+from gpufleet_sim.world import Habits, SimCluster, World
 
 T = TypeVar("T")
 
 USER = "ocid1.user.oc1..simulated"
-_USUAL = HABITS["oci"]
+_USUAL = Habits(
+    "ocid1.compartment.oc1..simulated",
+    "us-ashburn-1",
+    "BM.GPU.GB200.4",
+    "ocid1.instance.oc1.iad.{:x}",
+    has_slots=False,
+)
 _NOT_FOUND = (404, "NotAuthorizedOrNotFound", "Authorization failed or requested resource not found.")
 _REFUSALS = {
     "denied": _NOT_FOUND,
@@ -62,6 +68,7 @@ _MACHINE_LISTINGS = {
 
 class OciServer(HttpServer, SimCloud):
     cloud = "oci"
+    habits = _USUAL
     list_call = "ListComputeGpuMemoryClusters"
     members_call = "ListComputeGpuMemoryClusterInstances"
 

@@ -15,7 +15,7 @@ from yandex.cloud.resourcemanager.v1 import folder_service_pb2 as folders
 
 from gpufleet_sim.server import SimCloud
 from gpufleet_sim.weather import Weather
-from gpufleet_sim.world import HABITS, World
+from gpufleet_sim.world import Habits, World
 from gpufleet_sim.yandex import render
 from gpufleet_sim.yandex.iam import Iam
 
@@ -48,6 +48,7 @@ class _Garbage(Exception):
 
 class YandexServer(SimCloud):
     cloud = "yandex"
+    habits = Habits("b1gsimulated00000001", None, "gpu-standard-v3", "fhm{:017x}", has_slots=False)
     list_call = "GpuClusterService.List"
     members_call = "GpuClusterService.ListInstances"
 
@@ -60,7 +61,7 @@ class YandexServer(SimCloud):
         """What discovery finds. A folder of the world that none of them has is in the first."""
 
     def source(self) -> dict[str, Any]:
-        return {"cloud": "yandex", "folders": [HABITS["yandex"].account], "endpoint": self.endpoint}
+        return {"cloud": "yandex", "folders": [self.habits.account], "endpoint": self.endpoint}
 
     def secret(self) -> str:
         return self.iam.authorized_key()
@@ -164,9 +165,7 @@ class YandexServer(SimCloud):
         held = dict(self.clouds[request.cloud_id].folders)
         if request.cloud_id == next(iter(self.clouds)):
             placed = {id for cloud in self.clouds.values() for id in cloud.folders}
-            used = {HABITS["yandex"].account} | {
-                c.account for c in self.world.clusters if c.cloud == "yandex"
-            }
+            used = {self.habits.account} | {c.account for c in self.world.clusters if c.cloud == "yandex"}
             held |= {id: {} for id in sorted(used - placed)}
         found: list[Any] = [
             {"id": id, "cloud_id": request.cloud_id, "name": f"folder-{id}", "status": "ACTIVE", **fields}

@@ -5,9 +5,9 @@ from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.clouds.oci import CLOUD
 from gpufleet.clouds.oci.source import OciSource
 from gpufleet.support.failures import CloudError
-from gpufleet_sim.world import HABITS
+from gpufleet_sim.world import habits_of
 
-COMPARTMENT = HABITS["oci"].account
+COMPARTMENT = habits_of("oci").account
 
 
 def source_of(**keys):

@@ -16,7 +16,9 @@ from gpufleet.model.change_set import FORMAT
 from gpufleet_sim.backplane import Backplane
 from gpufleet_sim.environment import seal_this_process
 from gpufleet_sim.server import simulate
-from gpufleet_sim.world import HABITS, World
+from gpufleet_sim.world import World
+
+CLOUDS = ("aws", "oci", "yandex", "gcp")
 from tests.support.harness import Harness
 
 WINDOW = {"since": "2027-01-01", "until": "2027-01-03"}
@@ -52,12 +54,12 @@ def live(harness, world, backplane):
 if __name__ == "__main__":
     seal_this_process()
     world = World(seed=1)
-    for cloud in HABITS:
+    for cloud in CLOUDS:
         world.add_cluster(cloud, "train", 2, labels={"team": "vision"})
     with ExitStack() as stack:
         backplane = stack.enter_context(Backplane(world.clock))
         os.environ["AWS_ENDPOINT_URL"] = backplane.endpoint
-        servers = [stack.enter_context(simulate(cloud, world)) for cloud in HABITS]
+        servers = [stack.enter_context(simulate(cloud, world)) for cloud in CLOUDS]
         folder = Path(stack.enter_context(TemporaryDirectory()))
         store = f"s3://{backplane.bucket}/store"
         harness = Harness(folder, *servers, store=store, bus="gpufleet", shortfall_after="0s")
