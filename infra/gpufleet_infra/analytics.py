@@ -15,8 +15,7 @@ from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
 from gpufleet.config import Config
-from gpufleet.handlers.compact import CAUGHT_UP
-from gpufleet.handlers.deployment import METRICS_NAMESPACE
+from gpufleet.handlers.deployment import CAUGHT_UP, METRICS_NAMESPACE
 from gpufleet.history import tables
 from gpufleet.history.reports import Query, views
 from gpufleet.history.tables import PARTITION, Columns, Table

@@ -6,12 +6,12 @@ from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
 from gpufleet.config import Config
-from gpufleet.handlers import hyperpod
+from gpufleet.handlers.messages import HYPERPOD_CLOUD
 from gpufleet.store.objects import bucket_and_prefix
 from gpufleet_infra.alarms import Alarms
 from gpufleet_infra.analytics import Analytics
 from gpufleet_infra.cloud_sync import CloudSync
-from gpufleet_infra.hyperpod_cues import HyperPodCues
+from gpufleet_infra.hyperpod_events import HyperPodEvents
 from gpufleet_infra.monitoring import Monitoring
 from gpufleet_infra.nag import acknowledge
 from gpufleet_infra.problems import check_deployable
@@ -34,8 +34,9 @@ class GpuFleet(Construct):
         self.syncs = {cloud: CloudSync(self, cloud, config, self.bus) for cloud in clouds}
         for sync in self.syncs.values():
             sync.schedule.node.add_dependency(self.bucket, self.subscriptions)
-        if hyperpod.CLOUD in self.syncs:
-            HyperPodCues(self, "HyperPodCues", self.syncs[hyperpod.CLOUD].queue, config.deploy)
+        if HYPERPOD_CLOUD in self.syncs:
+            # This id is part of deployed logical ids, so changing it would replace those resources.
+            HyperPodEvents(self, "HyperPodCues", self.syncs[HYPERPOD_CLOUD].queue, config.deploy)
         self.analytics = Analytics(self, "Analytics", config, self.alarms)
         self.analytics.schedule.node.add_dependency(self.bucket)
         self.monitoring = Monitoring(self, "Monitoring", config, list(self.syncs.values()), self.alarms)

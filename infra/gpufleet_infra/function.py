@@ -64,6 +64,10 @@ class FleetFunction(Construct):
                 log_group=self.log_group,
                 memory_size=memory_mb,
                 timeout=Duration.seconds(round(timeout.total_seconds())),
-                environment={"POWERTOOLS_SERVICE_NAME": config.deploy.name, **(environment or {})},
+                environment={
+                    "POWERTOOLS_SERVICE_NAME": config.deploy.name,
+                    "POWERTOOLS_LOG_LEVEL": config.deploy.log_level.upper(),
+                    **(environment or {}),
+                },
             )
         acknowledge(self, "L1", "The bundle's wheels and bytecode are built and tested for this runtime.")

@@ -92,7 +92,7 @@ def deliver_as_sagemaker_would(aws, event):
     send(aws, target, body)
 
 
-def test_the_deployed_stack_syncs_on_schedule_and_on_cue_and_the_cli_reads_it(
+def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_it(
     deployed, clouds, webhook, config_file
 ):
     inbox, world = Inbox(deployed), clouds["aws"].world

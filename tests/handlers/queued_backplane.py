@@ -5,10 +5,12 @@ from collections import deque
 from itertools import count
 from uuid import uuid4
 
-from gpufleet.handlers.hyperpod import DETAIL_TYPES
+from gpufleet.handlers.messages import HYPERPOD_DETAIL_TYPES
 from gpufleet_sim.backplane import Backplane
 from gpufleet_sim.http import Reply
 from gpufleet_sim.world import habits_of
+
+USUAL = habits_of("aws")
 
 
 class QueuedBackplane(Backplane):
@@ -33,7 +35,7 @@ class QueuedBackplane(Backplane):
         self.send(json.dumps({"tick": self.clock().isoformat()}), "ticks")
 
     def hyperpod_event(self, **envelope):
-        self.send(json.dumps(hyperpod_event(**envelope)), "cues")
+        self.send(json.dumps(hyperpod_event(**envelope)), "hyperpod")
 
     def answer(self, request):
         if request.headers.get("X-Amz-Target") != "AmazonSQS.SendMessage":
@@ -45,13 +47,13 @@ class QueuedBackplane(Backplane):
         return Reply({})
 
 
-def hyperpod_event(account=habits_of("aws").account, region=habits_of("aws").region):
+def hyperpod_event(account=USUAL.account, region=USUAL.region):
     """Synthetic, in EventBridge's envelope."""
     return {
         "id": str(uuid4()),
         "time": "2027-01-01T00:00:00Z",
         "source": "aws.sagemaker",
-        "detail-type": DETAIL_TYPES[1],
+        "detail-type": HYPERPOD_DETAIL_TYPES[1],
         "account": account,
         "region": region,
         "resources": [f"arn:aws:sagemaker:{region}:{account}:cluster/abcdef123456"],

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from gpufleet.errors import StoreError
-from gpufleet.handlers.compact import CAUGHT_UP, handler
-from gpufleet.handlers.deployment import CONFIG_FILE, deployed_config
+from gpufleet.handlers.compact import handler
+from gpufleet.handlers.deployment import CAUGHT_UP, CONFIG_FILE, deployed_config
 from tests.handlers.queued_backplane import metrics_in
 
 NODES = "fleet/tables/nodes/data.parquet"
@@ -16,7 +16,7 @@ NODES = "fleet/tables/nodes/data.parquet"
 
 @pytest.fixture
 def invoke(harness_for, world, backplane, tmp_path, monkeypatch, capsys):
-    """Caller the handler on two days of history. Returns its outcome and the value of its metric."""
+    """Calls the handler on two days of history. Returns its outcome and the value of its metric."""
     world.now = datetime.now(UTC) - timedelta(days=2)
     world.add_cluster("aws", "train", 2)
     store = f"s3://{backplane.bucket}/fleet"

@@ -104,7 +104,7 @@ def test_a_late_tick_is_dropped(aws):
     assert aws.listings == 0
 
 
-def test_a_ticks_job_is_dropped_when_late_but_a_cues_is_not(aws):
+def test_a_ticks_request_is_dropped_when_late_but_an_events_is_not(aws):
     aws.queue.tick()
     aws.deliver()
     aws.wait(minutes=6)
@@ -133,7 +133,7 @@ def test_a_redelivered_job_is_run_however_old(aws):
     assert aws.published == ["sync.baseline"]
 
 
-def test_a_burst_of_cues_is_one_sync_and_a_second_failure_is_another(aws):
+def test_a_burst_of_events_is_one_sync_and_a_second_failure_is_another(aws):
     aws.tick()
     for failures, node in enumerate(aws.cluster.nodes, 1):
         before = aws.listings
@@ -146,7 +146,7 @@ def test_a_burst_of_cues_is_one_sync_and_a_second_failure_is_another(aws):
 
 
 @pytest.mark.parametrize("elsewhere", [{"region": "eu-west-1"}, {"account": "999999999999"}])
-def test_a_cue_for_a_scope_that_is_not_configured_is_ignored(aws, elsewhere):
+def test_an_event_for_a_scope_that_is_not_configured_is_ignored(aws, elsewhere):
     aws.queue.hyperpod_event(**elsewhere)
     assert aws.deliver()
     assert not aws.queue.records
@@ -188,7 +188,7 @@ def test_events_that_the_bus_does_not_take_are_counted_until_it_does(aws):
     assert aws.tick()[UNPUBLISHED] == 0
 
 
-def test_idle_scopes_are_skipped_without_an_alarm_and_a_cue_wakes_one(aws):
+def test_idle_scopes_are_skipped_without_an_alarm_and_an_event_wakes_one(aws):
     aws.world.clusters.clear()
     aws.harness.server.accounts["111122223333"] = {}
     aws.deploy(ORGANIZATION)
@@ -235,3 +235,19 @@ def test_a_tick_whose_jobs_the_queue_refuses_goes_back_to_it(aws):
 def test_a_message_that_makes_no_sense_goes_back_to_the_queue(aws, body):
     aws.queue.send(body, "ticks")
     assert not aws.deliver()
+
+
+def test_a_request_queued_by_release_0_1_is_synced_and_ours_has_the_same_keys(aws):
+    released = {
+        "scope": SCOPE,
+        "sources": [aws.harness.fleet.config.sources[0].fingerprint],
+        "dropped": False,
+        "cue": aws.world.now.isoformat(),
+        "scheduled": True,
+    }
+    aws.queue.send(json.dumps(released), SCOPE)
+    aws.drain()
+    assert aws.published == ["sync.baseline"]
+    aws.queue.tick()
+    aws.deliver()
+    assert json.loads(aws.queue.records[0]["body"]).keys() == released.keys()

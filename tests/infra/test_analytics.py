@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpufleet.handlers.compact import CAUGHT_UP
+from gpufleet.handlers.deployment import CAUGHT_UP
 from gpufleet.history.reports import views
 from gpufleet.history.tables import TABLES
 from tests.infra.synth import EVERYTHING, synth

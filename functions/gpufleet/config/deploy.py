@@ -36,6 +36,8 @@ class DeploySettings(ConfigModel):
     concurrency: int = Field(default=100, ge=2, le=1000)
     """How many scopes of one cloud may sync at once."""
     architecture: Literal["arm64", "x86_64"] = "arm64"
+    log_level: Literal["info", "debug"] = "info"
+    """With "debug", every function also logs each call with its time, attempt and outcome."""
 
     @field_validator(*_FORMS)
     @classmethod

@@ -7,14 +7,13 @@ import json
 import os
 from typing import Any
 
-from aws_lambda_powertools import Logger
 from aws_lambda_powertools.utilities.data_classes import SQSEvent
 
 from gpufleet.delivery.targets import ADDRESS_VARIABLE, DELIVERIES, TARGET_VARIABLE
+from gpufleet.handlers.telemetry import logger, reporting_failure
 
-logger = Logger()
 
-
+@reporting_failure("delivery failed")
 def handler(batch: dict[str, Any], context: object) -> None:
     target = os.environ[TARGET_VARIABLE]
     for message in SQSEvent(batch).records:

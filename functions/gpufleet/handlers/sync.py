@@ -1,4 +1,4 @@
-"""One cloud's function. Its queue brings ticks, the cloud's own events, and the jobs made from both.
+"""One cloud's function. Its queue brings ticks, the cloud's own events, and the sync requests made from both.
 
 A cloud's failure is acknowledged, since the next tick is the retry. Only a crash goes back to the queue.
 """
@@ -14,11 +14,10 @@ from aws_lambda_powertools.utilities.data_classes.sqs_event import SQSRecord
 from aws_lambda_powertools.utilities.typing import LambdaContext
 
 from gpufleet.fleet import Fleet
-from gpufleet.handlers import hyperpod
 from gpufleet.handlers.deployment import QUEUE_VARIABLE, STALE, UNPUBLISHED, deployed_config
 from gpufleet.handlers.dispatch import Dispatcher
-from gpufleet.handlers.jobs import Job
-from gpufleet.handlers.telemetry import count, logger
+from gpufleet.handlers.messages import HYPERPOD_SOURCE, SyncRequest, hyperpod_scope
+from gpufleet.handlers.telemetry import count, logger, reporting_failure
 
 
 class Worker:
@@ -31,24 +30,21 @@ class Worker:
         return process_partial_response(event, self._handle_record, self._processor, context)
 
     def _handle_record(self, record: SQSRecord, lambda_context: LambdaContext) -> None:
-        try:
+        with reporting_failure("message failed", message_id=record.message_id):
             self._route(record, lambda_context)
-        except Exception:
-            logger.exception("message failed", message_id=record.message_id)
-            raise
 
     def _route(self, record: SQSRecord, context: LambdaContext) -> None:
         body = json.loads(record.body)
         sent = datetime.fromtimestamp(int(record.attributes.sent_timestamp) / 1000, UTC)
-        if body.get("source") == hyperpod.EVENT_SOURCE:
-            self._dispatcher.cue(hyperpod.scope_of(body), sent)
+        if body.get("source") == HYPERPOD_SOURCE:
+            self._dispatcher.request_sync(hyperpod_scope(body), sent)
         elif "tick" in body:
             if not self._is_late(record, sent):
                 self._dispatcher.tick(sent)
         else:
-            job = Job.model_validate(body)
-            if not (job.scheduled and self._is_late(record, sent)):
-                self._sync(job, context)
+            request = SyncRequest.model_validate(body)
+            if not (request.scheduled and self._is_late(record, sent)):
+                self._sync(request, context)
 
     def _is_late(self, record: SQSRecord, sent: datetime) -> bool:
         """A redelivery never is: dropping it would keep a message that crashes out of the dead letters."""
@@ -57,14 +53,14 @@ class Worker:
             logger.warning("late tick dropped", body=record.body)
         return late
 
-    def _sync(self, job: Job, context: LambdaContext) -> None:
-        target = job.target(self._fleet.config.sources)
+    def _sync(self, request: SyncRequest, context: LambdaContext) -> None:
+        target = request.target(self._fleet.config.sources)
         if target is None:
-            logger.info("job dropped: a deploy changed its sources", scope=job.scope)
+            logger.info("request dropped: a deploy changed its sources", scope=request.scope)
             return
         # The engine stops fetching early enough to commit within these seconds.
         seconds = context.get_remaining_time_in_millis() / 1000 * 0.9
-        result = self._fleet.engine.sync(target, requested_at=job.cue, seconds=seconds)
+        result = self._fleet.engine.sync(target, requested_at=request.requested_at, seconds=seconds)
         log = logger.error if result.errors else logger.warning if result.warnings else logger.info
         log("sync", extra=result.summary())
         count(STALE, int(result.stale))
@@ -78,4 +74,5 @@ def _worker() -> Worker:
 
 @logger.inject_lambda_context
 def handler(event: dict[str, object], context: LambdaContext) -> PartialItemFailureResponse:
-    return _worker().handle(event, context)
+    with reporting_failure("message failed"):
+        return _worker().handle(event, context)

@@ -17,10 +17,9 @@ from gpufleet_sim.backplane import Backplane
 from gpufleet_sim.environment import seal_this_process
 from gpufleet_sim.server import simulate
 from gpufleet_sim.world import World
-
-CLOUDS = ("aws", "oci", "yandex", "gcp")
 from tests.support.harness import Harness
 
+CLOUDS = ("aws", "oci", "yandex", "gcp")
 WINDOW = {"since": "2027-01-01", "until": "2027-01-03"}
 
 

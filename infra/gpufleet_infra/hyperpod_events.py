@@ -7,24 +7,24 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from gpufleet.config.deploy import DeploySettings
-from gpufleet.handlers import hyperpod
+from gpufleet.handlers.messages import HYPERPOD_DETAIL_TYPES, HYPERPOD_SOURCE
 
 
-class HyperPodCues(Construct):
+class HyperPodEvents(Construct):
     def __init__(self, scope: Construct, id: str, queue: sqs.IQueue, settings: DeploySettings) -> None:
         super().__init__(scope, id)
         events.Rule(
             self,
             "Rule",
             event_pattern=events.EventPattern(
-                source=[hyperpod.EVENT_SOURCE], detail_type=list(hyperpod.DETAIL_TYPES)
+                source=[HYPERPOD_SOURCE], detail_type=list(HYPERPOD_DETAIL_TYPES)
             ),
-            targets=[targets.SqsQueue(queue, message_group_id="cues")],
+            targets=[targets.SqsQueue(queue, message_group_id="hyperpod")],
         )
         accounts = sorted(sender for sender in settings.forwarders if sender.isdigit())
         organizations = sorted(set(settings.forwarders) - set(accounts))
         # Nothing but AWS itself can send an event whose source starts with "aws.".
-        is_hyperpod = {"events:source": hyperpod.EVENT_SOURCE}
+        is_hyperpod = {"events:source": HYPERPOD_SOURCE}
         if accounts:
             roots = [f"arn:{Aws.PARTITION}:iam::{account}:root" for account in accounts]
             self._admit(f"{settings.name}-accounts", {"AWS": roots}, is_hyperpod)
