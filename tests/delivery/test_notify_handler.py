@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
 import pytest
-from botocore.exceptions import ClientError
 from cloudevents.core.bindings.http import HTTPMessage, from_http_event
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -165,5 +164,5 @@ def test_e_mail_has_a_subject_and_keeps_quotes(moto, inbox, deliver):
     [mail] = inbox.bodies()
     assert mail["Subject"].startswith("gpufleet [WARNING] Cluster train lost 2 nodes")
     assert '\nReason: Xid 79 "fell off" the bus <!channel>' in mail["Message"]
-    with pytest.raises(ClientError):
+    with pytest.raises(GpufleetError, match=r"cannot publish to .*-missing: NotFound"):
         deliver("email", f"{topic}-missing")

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpufleet.delivery import render
-from gpufleet.delivery.webhook import post
-from gpufleet.support.aws import own_client, region_of
+from gpufleet.delivery.webhook import DeliveryError, post
+from gpufleet.support.aws import aws_errors, explain, own_client, region_of
 from gpufleet_schemas import parse_event
 
 TARGET_VARIABLE = "GPUFLEET_NOTIFY_TARGET"
@@ -29,7 +29,10 @@ def _to_webhook(secret: str, event: dict[str, Any]) -> None:
 
 def _to_email(topic_arn: str, event: dict[str, Any]) -> None:
     subject, body = render.email(parse_event(event))
-    own_client("sns", region_of(topic_arn)).publish(TopicArn=topic_arn, Subject=subject, Message=body)
+    try:
+        own_client("sns", region_of(topic_arn)).publish(TopicArn=topic_arn, Subject=subject, Message=body)
+    except aws_errors() as error:
+        raise DeliveryError(f"cannot publish to {topic_arn}: {explain(error)}") from None
 
 
 DELIVERIES: dict[str, Callable[[str, dict[str, Any]], None]] = {
