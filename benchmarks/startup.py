@@ -11,9 +11,9 @@ from benchmarks.stage import staged
 _RUNS = 15
 _FUNCTIONS = {
     "aws": "gpufleet.clouds.aws.reader",
-    "oci": "gpufleet.clouds.oci.session",
     "yandex": "gpufleet.clouds.yandex.reader",
-    "gcp": "gpufleet.clouds.gcp.session",
+    "oci": "gpufleet.clouds.oci.reader",
+    "gcp": "gpufleet.clouds.gcp.reader, requests",
 }
 _THIRD_PARTY = (
     "print(*(n for n, m in list(sys.modules.items()) if 'site-packages' in str(vars(m).get('__file__'))))"

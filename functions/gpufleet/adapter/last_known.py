@@ -1,13 +1,18 @@
-"""Keeps what an optional call supplied when it does not answer, so that its failure changes nothing."""
+"""Keeps last known values, so that an optional call that fails, or a group that empties, changes nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from gpufleet.adapter.caller import Operation
 from gpufleet.model.snapshot import Snapshot, groups_by_id, nodes_by_id
+from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
 
 R = TypeVar("R", Cluster, Group, Node)
+
+# The group fields that a node has under another name.
+_NODE_FIELDS = {"gpus_per_node": "gpu_count"}
 
 
 class Known:
@@ -39,17 +44,38 @@ class Known:
         return (node.record() for node in held.nodes.values()) if held else ()
 
 
-def keep_supplied(record: R, known: R | None, call: Operation) -> R:
-    """`record` with the last known values of the call's fields, or with the call pending if it has none.
+def last_value(known: R | None, field: str) -> Any:
+    """A field such as `zone` or `details.slot`; None if there is no such record or field."""
+    name = field.removeprefix("details.")
+    return getattr(known.details if known and name != field else known, name, None)
+
+
+def if_same(known: R | None, field: str, value: object) -> R | None:
+    """`known` if its field still has this value, since what was known of something else says nothing."""
+    return known if last_value(known, field) == value else None
+
+
+def shared_or_last(members: Sequence[Node], known: Group | None, *fields: str) -> Any:
+    """A group's field, or a tuple of several, as all its members have it. None if they differ.
+
+    A group with no members keeps its last values, since its shortfall still needs a size in GPUs.
+    """
+    if members:
+        return only(map(attrgetter(*(_NODE_FIELDS.get(field, field) for field in fields)), members))
+    return attrgetter(*fields)(known) if known else None
+
+
+def keep_supplied(record: R, known: R | None, operation: Operation) -> R:
+    """`record` with the last known values of the operation's fields, or with it pending if there are none.
 
     A node's values are kept only for as long as its `instance_id` is the same.
     """
     # Guard: a failed optional call keeps its values.
     if known is None or getattr(known, "instance_id", None) != getattr(record, "instance_id", None):
-        return mark_pending(record, call)
+        return mark_pending(record, operation)
     columns: dict[str, Any] = {}
     details: dict[str, Any] = {}
-    for field in call.supplies:
+    for field in operation.supplies:
         name = field.removeprefix("details.")
         holder, kept = (known, columns) if name == field else (known.details, details)
         if holder is not None and name in holder.__dict__:
@@ -57,8 +83,13 @@ def keep_supplied(record: R, known: R | None, call: Operation) -> R:
     if details and record.details is not None:
         columns["details"] = record.details.model_copy(update=details)
     record = record.model_copy(update=columns)
-    return mark_pending(record, call) if call.name in known.pending else record
+    return mark_pending(record, operation) if operation.name in known.pending else record
 
 
-def mark_pending(record: R, call: Operation) -> R:
-    return record.model_copy(update={"pending": tuple(sorted({*record.pending, call.name}))})
+def mark_pending(record: R, operation: Operation) -> R:
+    return record.model_copy(update={"pending": tuple(sorted({*record.pending, operation.name}))})
+
+
+def pending_if(unanswered: bool, operation: Operation) -> tuple[str, ...]:
+    """The `pending` of a record that is being built, which spares the copy that `mark_pending` makes."""
+    return (operation.name,) if unanswered else ()

@@ -16,11 +16,11 @@ class Watcher:
         self.reads = []
 
     def scopes(self):
-        self.calls = Caller(10, CLOUD.concurrency)
-        return self.session.scopes(self.calls)
+        self.caller = Caller(10, CLOUD.concurrency)
+        return self.session.scopes(self.caller)
 
     def read_all(self):
-        reader = self.session.reader(self.scopes()[0], self.calls, Catalogue("gcp"))
+        reader = self.session.reader(self.scopes()[0], self.caller, Catalogue("gcp"))
         self.reads = [reader.read_cluster(listed, self) for listed in reader.list_clusters()]
         return self.reads
 

@@ -1,9 +1,10 @@
 import json
+import traceback
 
 import pytest
 
 from gpufleet.clouds.gcp import CLOUD
-from gpufleet.clouds.gcp.identities import identity_of
+from gpufleet.clouds.gcp.auth import credentials_of
 from gpufleet.support.failures import BadCredentials, Malformed, Unavailable
 from gpufleet_sim.gcp.tokens import PROVIDER, REFRESH_TOKEN, SERVICE_ACCOUNT, service_account_key
 from gpufleet_sim.world import CANARY
@@ -83,7 +84,7 @@ def test_the_wrong_kind_of_secret_is_named_and_no_other_identity_is_tried(
 def test_a_key_whose_token_uri_is_not_googles_is_refused():
     source = CLOUD.source_model(cloud="gcp", projects=["my-project"])
     with pytest.raises(BadCredentials, match="token_uri"):
-        identity_of(
+        credentials_of(
             source, json.dumps(service_account_key() | {"token_uri": "https://example.invalid/token"})
         )
 
@@ -181,3 +182,56 @@ def test_detection_takes_the_project_from_the_environment_gcloud_or_the_credenti
     assert CLOUD.detect()["projects"] == ["from-gcloud"]
     monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "from-variable")
     assert CLOUD.detect()["projects"] == ["from-variable"]
+
+
+def external_account(**credential_source):
+    return {
+        "type": "external_account",
+        "audience": f"//iam.googleapis.com/{PROVIDER}",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": "https://sts.googleapis.com/v1/token",
+        "credential_source": credential_source,
+    }
+
+
+@pytest.mark.parametrize("pasted", [json.dumps(USER), f"1//{CANARY}", f"{CANARY}=" * 40])
+@pytest.mark.parametrize(
+    ("variable", "named"),
+    [
+        ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS"),
+        ("CLOUDSDK_CONFIG", "no application default credentials"),
+    ],
+)
+def test_a_secret_in_place_of_a_path_is_not_shown(watch, monkeypatch, variable, named, pasted):
+    monkeypatch.setenv(variable, pasted)
+    with pytest.raises(BadCredentials, match=named) as raised:
+        watch(None).read_all()
+    assert CANARY not in "".join(traceback.format_exception(raised.value))
+    assert CLOUD.detect() is None
+
+
+@pytest.mark.parametrize("key", ["file", "url"])
+def test_a_secret_in_an_external_accounts_source_is_not_shown(google, watch, default_credentials, key):
+    default_credentials(
+        external_account(**{key: {"file": CANARY, "url": f"{google.endpoint}/{CANARY}"}[key]})
+    )
+    with pytest.raises(BadCredentials, match=r"`credential_source`|a URL in the credentials") as raised:
+        watch(None).read_all()
+    assert CANARY not in "".join(traceback.format_exception(raised.value))
+
+
+def test_detection_offers_nothing_but_a_project_id(monkeypatch, default_credentials):
+    default_credentials(USER)
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", json.dumps(USER))
+    assert CLOUD.detect() is None
+
+
+@pytest.mark.parametrize("kind", ["key", "user", "federated"])
+def test_google_auth_still_accepts_our_transport_and_its_response(
+    google, watch, key, default_credentials, kind
+):
+    """Each kind of credentials calls the transport, and reads its response, with code of its own."""
+    default_credentials(USER)
+    keys = {"workload_identity_provider": PROVIDER} if kind == "federated" else {}
+    assert watch(key if kind == "key" else None, **keys).read_all() == []
+    assert google.weather.calls == {"Token": 1, "ListClusters": 1}

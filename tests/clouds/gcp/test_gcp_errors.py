@@ -58,7 +58,7 @@ def test_a_disabled_api_is_an_error_that_says_where_to_enable_it(google, watcher
 def test_a_failing_zone_costs_only_its_own_clusters(world, google, watcher, train):
     world.add_cluster("gcp", "other", 2)
     google.weather.inject("denied", "ListInstances", cluster="train")
-    reader = watcher.session.reader(watcher.scopes()[0], watcher.calls, Catalogue("gcp"))
+    reader = watcher.session.reader(watcher.scopes()[0], watcher.caller, Catalogue("gcp"))
     broken, sound = reader.list_clusters()
     with pytest.raises(Denied):
         reader.read_cluster(broken, watcher)

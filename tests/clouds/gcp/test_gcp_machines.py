@@ -34,7 +34,7 @@ def test_a_reservation_that_stops_answering_keeps_its_values(google, watcher, re
     before = watcher.read()
     google.weather.inject(fault, "GetReservation")
     assert watcher.read() == before
-    assert list(watcher.calls.warnings) == warnings
+    assert list(watcher.caller.warnings) == warnings
 
 
 def test_behind_a_denied_reservation_the_machine_type_is_learned_from_vms(world, google, watcher, reserved):
@@ -46,7 +46,7 @@ def test_behind_a_denied_reservation_the_machine_type_is_learned_from_vms(world,
     assert machine(learned) == ("a4-highgpu-8g", "B200", 8)
     world.remove(reserved, node)
     assert watcher.read().groups[0] == learned
-    assert watcher.calls.warnings == {}
+    assert watcher.caller.warnings == {}
 
 
 def test_a_standard_vm_in_a_reserved_nodeset_is_reserved(world, watcher, reserved):
@@ -74,7 +74,7 @@ def test_gpus_come_from_the_vm_or_the_catalogue(world, watcher, machine_type, at
     read = watcher.read()
     assert (read.nodes[0].gpu_model, read.nodes[0].gpu_count) == expected
     assert machine(read.groups[0]) == (machine_type, *expected)
-    assert watcher.calls.warnings == {}
+    assert watcher.caller.warnings == {}
 
 
 def test_a_new_machine_type_is_looked_up_once_and_kept_when_that_fails(world, google, watcher):
@@ -86,7 +86,7 @@ def test_a_new_machine_type_is_looked_up_once_and_kept_when_that_fails(world, go
     assert google.weather.calls["GetMachineType"] == 1
     google.weather.inject("denied", "GetMachineType")
     assert watcher.read() == before
-    assert list(watcher.calls.warnings) == ["GetMachineType"]
+    assert list(watcher.caller.warnings) == ["GetMachineType"]
 
 
 def test_a_vms_hostname_reservation_and_time_limit_are_kept(watcher, train):

@@ -34,8 +34,8 @@ def test_a_project_that_always_refuses_the_nodes_api_syncs_without_warnings(goog
     first = watcher.read()
     assert watcher.read() == first
     assert [node.state for node in first.nodes] == ["ready"] * 3
-    assert watcher.calls.warnings == {}
-    assert "ListNodes" in watcher.calls.failures
+    assert watcher.caller.warnings == {}
+    assert "ListNodes" in watcher.caller.failures
 
 
 @pytest.mark.parametrize("fault", ["denied", "gone", "html", "empty"])
@@ -52,7 +52,7 @@ def test_a_nodes_api_that_stops_answering_is_a_warning_and_changes_nothing(
         after = watcher.read()
         assert (after.cluster, after.groups) == (before.cluster, before.groups)
         assert {n.id: n for n in after.nodes} == {n.id: n for n in before.nodes}
-        assert list(watcher.calls.warnings) == ["ListNodes"]
+        assert list(watcher.caller.warnings) == ["ListNodes"]
 
 
 def test_real_changes_still_show_while_the_nodes_api_is_down(world, google, watcher, train):

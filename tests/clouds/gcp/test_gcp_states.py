@@ -88,7 +88,7 @@ def test_a_cluster_stays_terminating_when_its_operation_cannot_be_read(google, w
     before = watcher.read()
     google.weather.inject("denied", "ListOperations")
     assert watcher.read() == before
-    assert list(watcher.calls.warnings) == ["ListOperations"]
+    assert list(watcher.caller.warnings) == ["ListOperations"]
 
 
 @pytest.mark.parametrize(

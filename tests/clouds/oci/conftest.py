@@ -1,7 +1,7 @@
 import pytest
 
 from gpufleet_sim.server import simulate
-from tests.clouds.oci.looking import Looker
+from tests.clouds.oci.watching import Watcher
 
 
 @pytest.fixture
@@ -11,5 +11,5 @@ def server(world):
 
 
 @pytest.fixture
-def looker(server):
-    return Looker(server)
+def watcher(server):
+    return Watcher(server)

@@ -1,6 +1,7 @@
 """Credentials, signatures and discovery."""
 
 import json
+import traceback
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -12,7 +13,7 @@ from gpufleet_sim.oci.clusters import TENANCY
 from gpufleet_sim.oci.server import USER
 from gpufleet_sim.oci.signatures import ApiKey
 from gpufleet_sim.world import CANARY
-from tests.clouds.oci.looking import COMPARTMENT, Looker
+from tests.clouds.oci.watching import COMPARTMENT, Watcher
 
 
 @pytest.fixture(autouse=True)
@@ -43,42 +44,42 @@ def write_config(path, key, profile="DEFAULT"):
 
 
 def scopes(server, **keys):
-    return Looker(server, **keys).session.scopes(Caller(10))
+    return Watcher(server, **keys).session.scopes(Caller(10))
 
 
 def test_a_config_files_text_serves_as_the_secret(server, tmp_path):
     (tmp_path / "key.pem").write_text(server.key.pem)
     for key in (f"key_file={tmp_path / 'key.pem'}", server.key.pem, f"key_content={server.key.pem}"):
-        assert "rack" in Looker(server, config_text(server.key) + key).look()
+        assert "rack" in Watcher(server, config_text(server.key) + key).read()
 
 
 def test_the_variable_wins_over_the_home_folder(server, config_file, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     write_config(tmp_path / ".oci/config", server.key)
-    with pytest.raises(BadCredentials, match=f"cannot read the OCI config file {config_file}"):
-        Looker(server, None).look()
+    with pytest.raises(BadCredentials, match=f"cannot read the OCI_CONFIG_FILE file {config_file}"):
+        Watcher(server, None).read()
     monkeypatch.delenv("OCI_CONFIG_FILE")
-    assert "rack" in Looker(server, None).look()
+    assert "rack" in Watcher(server, None).read()
 
 
 def test_a_profile_is_chosen_by_name_and_never_guessed(server, config_file):
     write_config(config_file, server.key, "fleet")
-    assert "rack" in Looker(server, None, profile="fleet").look()
+    assert "rack" in Watcher(server, None, profile="fleet").read()
     with pytest.raises(BadCredentials, match=r"no profile flet.*did you mean 'fleet'"):
-        Looker(server, None, profile="flet").look()
+        Watcher(server, None, profile="flet").read()
     with pytest.raises(BadCredentials, match="no profile DEFAULT"):
-        Looker(server, None).look()
+        Watcher(server, None).read()
 
 
-def test_a_rotated_key_file_is_used_at_the_next_look(server, config_file, other_key):
+def test_a_rotated_key_file_is_used_at_the_next_read(server, config_file, other_key):
     write_config(config_file, server.key)
-    looker = Looker(server, None)
-    looker.look()
+    watcher = Watcher(server, None)
+    watcher.read()
     server.key = other_key
     with pytest.raises(BadCredentials, match=r"401 NotAuthenticated.*clock"):
-        looker.look()
+        watcher.read()
     write_config(config_file, other_key)
-    assert "rack" in looker.look()
+    assert "rack" in watcher.read()
 
 
 def test_a_session_token_signs_in_place_of_a_user(server, config_file, other_key):
@@ -87,13 +88,13 @@ def test_a_session_token_signs_in_place_of_a_user(server, config_file, other_key
     (config_file.parent / "token").write_text("a-session-token\n")
     lines = [line for line in config_file.read_text().splitlines() if not line.startswith("user=")]
     config_file.write_text("\n".join([*lines, "security_token_file=token"]))
-    assert "rack" in Looker(server, None).look()
+    assert "rack" in Watcher(server, None).read()
 
 
 def test_the_simulator_refuses_another_key_under_the_right_fingerprint(server, other_key):
     secret = json.loads(server.secret()) | {"key_content": other_key.pem}
     with pytest.raises(BadCredentials, match="401"):
-        Looker(server, json.dumps(secret)).look()
+        Watcher(server, json.dumps(secret)).read()
 
 
 def test_a_wrong_secret_is_named_but_not_shown_or_sent(server):
@@ -108,7 +109,9 @@ def test_a_wrong_secret_is_named_but_not_shown_or_sent(server):
         json.dumps(good | {"key_content": public.decode()}): "a public key was provided",
         json.dumps(good | {"pass_phrase": None}): "requires a passphrase",
         json.dumps(good | {"fingerprint": CANARY}): "malformed fingerprint",
-        json.dumps(good | {"key_content": None, "key_file": server.key.pem}): "holds a key, not a path",
+        json.dumps(
+            good | {"key_content": None, "key_file": server.key.pem}
+        ): "key_file is a key or a token, not a path",
         server.secret()[:-5]: "not valid JSON",
         server.key.pem: "a key alone",
         CANARY: "not an OCI config file",
@@ -116,7 +119,7 @@ def test_a_wrong_secret_is_named_but_not_shown_or_sent(server):
     }
     for secret, message in cases.items():
         with pytest.raises(BadCredentials, match=message) as raised:
-            Looker(server, secret).look()
+            Watcher(server, secret).read()
         assert CANARY not in str(raised.value) and "BEGIN" not in str(raised.value)
     assert not server.weather.calls
 
@@ -169,4 +172,27 @@ def test_finding_regions_needs_one_to_start_from(server):
 
 def test_each_region_shows_its_own_clusters(world, server):
     world.add_cluster("oci", "western", region="us-phoenix-1")
-    assert set(Looker(server, regions="us-phoenix-1").look()) == {"western"}
+    assert set(Watcher(server, regions="us-phoenix-1").read()) == {"western"}
+
+
+@pytest.mark.parametrize("pasted", [f"[DEFAULT]\npass_phrase={CANARY}", f"eyJ{CANARY}", f"{CANARY}=" * 40])
+@pytest.mark.parametrize("place", ["OCI_CONFIG_FILE", "key_file", "security_token_file", "region"])
+def test_a_secret_in_place_of_a_path_or_a_name_is_not_shown(server, monkeypatch, place, pasted):
+    secret = json.loads(server.secret()) | {place: pasted}
+    if place == "key_file":
+        del secret["key_content"]
+    monkeypatch.setenv("OCI_CONFIG_FILE", pasted)
+    with pytest.raises(BadCredentials, match=place) as raised:
+        Watcher(server, None if place == "OCI_CONFIG_FILE" else json.dumps(secret), regions=[]).read()
+    assert CANARY not in "".join(traceback.format_exception(raised.value))
+    assert CLOUD.detect() is None
+
+
+def test_a_secret_in_place_of_a_profile_or_a_tenancy_is_not_shown(server, config_file):
+    config_file.write_text(f"[DEFAULT]\ntenancy={CANARY}")
+    assert CLOUD.detect() is None
+    with pytest.raises(BadCredentials, match=r"no profile \[redacted\]"):
+        Watcher(server, None, profile=f"{CANARY}=").read()
+    with pytest.raises(ValueError, match="name of a profile") as raised:
+        Watcher(server, None, profile=server.key.pem)
+    assert "BEGIN" not in str(raised.value)

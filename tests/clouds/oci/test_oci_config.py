@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from gpufleet.clouds.oci import CLOUD
 from gpufleet.model.scope import Scope
 from gpufleet_sim.oci.clusters import TENANCY, id_of
-from tests.clouds.oci.looking import COMPARTMENT, source_of
+from tests.clouds.oci.watching import COMPARTMENT, source_of
 
 
 @pytest.mark.parametrize(
@@ -86,13 +86,13 @@ def test_the_declarations_load_no_sdk():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_filters_choose_clusters_for_each_source_over_one_listing(world, looker):
+def test_filters_choose_clusters_for_each_source_over_one_listing(world, watcher):
     outer = world.add_cluster("oci", "outer", kind="compute_cluster")
     train = world.add_cluster("oci", "train-1", 2, parent=outer, labels={"team": "ml"})
     train.traits["cluster"] = {"definedTags": {"Ops": {"Cost": "42"}}}
     world.add_cluster("oci", "pretrain", cluster={"availabilityDomain": "Simu:US-ASHBURN-AD-2"})
     world.add_cluster("oci", "network", 2, kind="cluster_network", labels={"team": "hpc"})
-    reader = looker.reader()
+    reader = watcher.reader()
     listing = reader.list_clusters()
 
     def chosen(*filters, **keys):

@@ -21,7 +21,7 @@ def node(cluster):
 
 
 @pytest.mark.parametrize("kind", ["gpu_memory_cluster", "compute_cluster", "cluster_network"])
-def test_instance_states_map_in_every_kind_and_the_dead_are_left_out(world, looker, kind):
+def test_instance_states_map_in_every_kind_and_the_dead_are_left_out(world, watcher, kind):
     expected = {
         "PROVISIONING": "provisioning",
         "STARTING": "provisioning",
@@ -36,54 +36,54 @@ def test_instance_states_map_in_every_kind_and_the_dead_are_left_out(world, look
     nodes = world.add_cluster("oci", "c", len(expected) + 1, kind=kind).nodes
     for node, state in zip(nodes, [*expected, "TERMINATED"], strict=True):
         node.traits["state"] = state
-    read = looker.look()["c"]
+    read = watcher.read()["c"]
     assert {node.native_state.upper(): node.state for node in read.nodes} == expected
     assert read.dead_nodes == {f"oci:{nodes[-1].instance_id}"}
     assert (read.cluster.kind, read.cluster.state) == (kind, "ready")
 
 
-def test_deleted_clusters_are_listed_as_dead(world, looker):
+def test_deleted_clusters_are_listed_as_dead(world, watcher):
     for kind, state in [("gpu_memory_cluster", "DELETED"), ("cluster_network", "TERMINATED")]:
         world.add_cluster("oci", kind, kind=kind, cluster={"lifecycleState": state})
-    assert [listed.dead for listed in looker.reader().list_clusters()] == [True, True]
+    assert [listed.dead for listed in watcher.reader().list_clusters()] == [True, True]
 
 
-def test_only_a_deleted_state_is_gone_and_never_a_404(world, looker, cluster):
-    (listed,) = looker.reader().list_clusters()
+def test_only_a_deleted_state_is_gone_and_never_a_404(world, watcher, cluster):
+    (listed,) = watcher.reader().list_clusters()
     cluster.traits["cluster"] = {"lifecycleState": "DELETED"}
     with pytest.raises(Gone):
-        looker.reader().read_cluster(listed, looker)
+        watcher.reader().read_cluster(listed, watcher)
     world.clusters.remove(cluster)
     with pytest.raises(Denied, match="read compute-gpu-memory-clusters"):
-        looker.reader().read_cluster(listed, looker)
+        watcher.reader().read_cluster(listed, watcher)
 
 
-def test_only_a_running_node_is_failed_by_its_host(world, looker, node):
+def test_only_a_running_node_is_failed_by_its_host(world, watcher, node):
     world.fail(node)
-    assert (looker.only_node().state, looker.only_node().native_state) == ("failed", "RUNNING")
-    assert "unhealthy" in looker.only_node().state_reason
+    assert (watcher.only_node().state, watcher.only_node().native_state) == ("failed", "RUNNING")
+    assert "unhealthy" in watcher.only_node().state_reason
     node.traits["state"] = "STOPPED"
-    assert looker.only_node().state == "stopped"
+    assert watcher.only_node().state == "stopped"
 
 
-def test_an_impacted_component_on_a_healthy_host_is_only_noted(looker, node):
+def test_an_impacted_component_on_a_healthy_host_is_only_noted(watcher, node):
     node.traits["host"] = {"hasImpactedComponents": True}
-    seen = looker.only_node()
+    seen = watcher.only_node()
     assert (seen.state, seen.details.host.has_impacted_components) == ("ready", True)
 
 
-def test_an_unhealthy_host_under_maintenance_is_not_a_failure(looker, node):
+def test_an_unhealthy_host_under_maintenance_is_not_a_failure(watcher, node):
     node.state, node.traits["host"] = "maintenance", {"health": "UNHEALTHY"}
-    seen = looker.only_node()
+    seen = watcher.only_node()
     assert seen.state == "maintenance" and "FIRMWARE_UPDATE" in seen.state_reason
 
 
-def test_maintenance_at_is_the_earliest_open_event_or_due_reboot(world, looker, node):
+def test_maintenance_at_is_the_earliest_open_event_or_due_reboot(world, watcher, node):
     node.maintenance_at = world.now + timedelta(days=1)
     node.traits["instance"] = {"timeMaintenanceRebootDue": "2027-01-03T02:00:00+02:00"}
-    assert (looker.only_node().state, looker.only_node().maintenance_at) == ("ready", node.maintenance_at)
+    assert (watcher.only_node().state, watcher.only_node().maintenance_at) == ("ready", node.maintenance_at)
     node.traits["event"] = {"lifecycleState": "CANCELED"}
-    assert looker.only_node().maintenance_at == world.now + timedelta(days=2)
+    assert watcher.only_node().maintenance_at == world.now + timedelta(days=2)
 
 
 @pytest.mark.parametrize(
@@ -95,29 +95,29 @@ def test_maintenance_at_is_the_earliest_open_event_or_due_reboot(world, looker, 
         ("UNAVAILABLE", "UNHEALTHY", "failed"),
     ],
 )
-def test_only_a_fabric_that_is_down_fails_its_cluster(looker, cluster, state, health, expected):
+def test_only_a_fabric_that_is_down_fails_its_cluster(watcher, cluster, state, health, expected):
     cluster.traits["fabric"] = {"lifecycleState": state, "fabricHealth": health}
-    read = looker.look()["rack"]
+    read = watcher.read()["rack"]
     assert (read.cluster.state, read.nodes[0].state) == (expected, "ready")
     assert state in read.cluster.state_reason
 
 
 @pytest.mark.parametrize("call", OPTIONAL)
-def test_a_failed_optional_call_changes_no_record(world, server, looker, call):
+def test_a_failed_optional_call_changes_no_record(world, server, watcher, call):
     cluster = world.add_cluster("oci", "rack", 3, machine_type="BM.GPU.NEW.8")
     cluster.state, cluster.groups[0].purchase_option = "failed", "reserved"
     world.fail(cluster.nodes[0])
     cluster.nodes[1].state = "maintenance"
     cluster.nodes[2].traits["instance"] = {"timeMaintenanceRebootDue": "2027-02-01T00:00:00Z"}
-    before = looker.look()
+    before = watcher.read()
     assert [node.state for node in before["rack"].nodes] == ["failed", "maintenance", "ready"]
     server.weather.inject("denied", call)
-    assert looker.look() == before
-    assert set(looker.calls.warnings) == {call}
+    assert watcher.read() == before
+    assert set(watcher.caller.warnings) == {call}
 
 
 @pytest.mark.parametrize("call", OPTIONAL)
-def test_a_call_that_first_answers_late_changes_only_what_it_supplies(world, server, looker, call):
+def test_a_call_that_first_answers_late_changes_only_what_it_supplies(world, server, watcher, call):
     cluster = world.add_cluster(
         "oci", "rack", 1, machine_type="BM.GPU.NEW.8", fabric={"fabricHealth": "UNHEALTHY"}
     )
@@ -125,7 +125,7 @@ def test_a_call_that_first_answers_late_changes_only_what_it_supplies(world, ser
     (supplies,) = (declared.supplies for declared in CLOUD.operations if declared.name == call)
 
     def records():
-        read = looker.look()["rack"]
+        read = watcher.read()["rack"]
         dumps = [record.model_dump() for record in (read.cluster, *read.groups, *read.nodes)]
         return [{f"details.{k}": v for k, v in dump.pop("details").items()} | dump for dump in dumps]
 
@@ -140,34 +140,34 @@ def test_a_call_that_first_answers_late_changes_only_what_it_supplies(world, ser
         assert {name for name in old if old[name] != new[name]} <= {"pending", *supplies}
 
 
-def test_the_lifecycle_moves_on_while_host_health_is_unknown(world, server, looker, node):
+def test_the_lifecycle_moves_on_while_host_health_is_unknown(world, server, watcher, node):
     world.fail(node)
-    looker.look()
+    watcher.read()
     server.weather.inject("denied", "ListComputeHosts")
     node.state = "terminating"
-    seen = looker.only_node()
+    seen = watcher.only_node()
     assert (seen.state, seen.state_reason, seen.details.host.health) == ("terminating", None, "UNHEALTHY")
 
 
 @pytest.mark.parametrize(
     "call", ["ListComputeHosts", "ListInstances", "ListVnicAttachments", "ListPrivateIps"]
 )
-def test_a_row_that_a_listing_skips_changes_nothing(world, looker, node, call):
+def test_a_row_that_a_listing_skips_changes_nothing(world, watcher, node, call):
     world.fail(node)
-    before = looker.only_node()
+    before = watcher.only_node()
     node.traits["hidden_from"] = [call]
-    assert looker.only_node() == before
+    assert watcher.only_node() == before
 
 
-def test_a_machine_with_no_visible_host_is_ready_with_nothing_pending(looker, node):
+def test_a_machine_with_no_visible_host_is_ready_with_nothing_pending(watcher, node):
     node.traits["hidden_from"] = ["ListComputeHosts"]
-    seen = looker.only_node()
+    seen = watcher.only_node()
     assert (seen.state, seen.physical_host_id, seen.pending) == ("ready", None, ())
 
 
-def test_the_address_is_the_primary_vnics_in_any_compartment_and_subnet(looker, node):
+def test_the_address_is_the_primary_vnics_in_any_compartment_and_subnet(watcher, node):
     node.traits |= {"second_vnic": True, "compartment": "ocid1.compartment.oc1..moved", "subnet": 7}
-    seen = looker.only_node()
+    seen = watcher.only_node()
     assert (seen.private_ip, seen.hostname) == (node.private_ip, f"inst-{node.serial}")
     assert (seen.details.compartment_id, seen.pending) == ("ocid1.compartment.oc1..moved", ())
 
@@ -181,35 +181,35 @@ def test_the_address_is_the_primary_vnics_in_any_compartment_and_subnet(looker, 
         (None, 1),
     ],
 )
-def test_the_desired_size_is_the_target_else_the_size(looker, cluster, scale, desired):
+def test_the_desired_size_is_the_target_else_the_size(watcher, cluster, scale, desired):
     cluster.traits["cluster"] = {"gpuMemoryClusterScaleConfig": scale}
-    assert looker.look()["rack"].groups[0].desired_nodes == desired
+    assert watcher.read()["rack"].groups[0].desired_nodes == desired
 
 
-def test_the_desired_size_is_never_older_than_the_members(world, server, looker):
+def test_the_desired_size_is_never_older_than_the_members(world, server, watcher):
     network = world.add_cluster("oci", "network", 3, kind="cluster_network")
     server.weather.before_call = lambda call: call.endswith("NetworkInstances") and world.resize(network, 1)
-    read = looker.look()["network"]
+    read = watcher.read()["network"]
     assert (len(read.nodes), read.groups[0].desired_nodes) == (1, 1)
 
 
-def test_a_group_that_loses_every_node_keeps_its_shape(world, looker, cluster, node):
-    before = looker.look()["rack"].groups
+def test_a_group_that_loses_every_node_keeps_its_shape(world, watcher, cluster, node):
+    before = watcher.read()["rack"].groups
     world.remove(cluster, node)
-    assert looker.look()["rack"].groups == before
+    assert watcher.read()["rack"].groups == before
 
 
-def test_a_new_shape_is_kept_and_counted_by_what_the_instance_reports(world, looker):
+def test_a_new_shape_is_kept_and_counted_by_what_the_instance_reports(world, watcher):
     world.add_cluster("oci", "new", 1, machine_type="BM.GPU.MI999X.6")
-    seen = looker.only_node()
+    seen = watcher.only_node()
     assert (seen.machine_type, seen.gpu_count, seen.gpu_model) == ("BM.GPU.MI999X.6", 6, None)
 
 
-def test_an_empty_scope_costs_three_calls_and_nodes_cost_none(world, server, looker):
-    looker.look()
+def test_an_empty_scope_costs_three_calls_and_nodes_cost_none(world, server, watcher):
+    watcher.read()
     assert server.weather.calls.total() == 3
     world.add_cluster("oci", "a", 40)
     world.add_cluster("oci", "b", 40)
     server.weather.calls.clear()
-    looker.look()
+    watcher.read()
     assert server.weather.calls.total() == 3 + 2 * 2 + len(OPTIONAL)

@@ -10,15 +10,16 @@ import pytest
 
 from gpufleet.adapter.caller import Caller
 from gpufleet.clouds.oci import CLOUD
-from gpufleet.clouds.oci.clients import Clients, send
-from gpufleet.clouds.oci.filters import FIELDS, TAG_FIELDS
-from gpufleet.clouds.oci.profile import load_profile
+from gpufleet.clouds.oci.api import Clients
+from gpufleet.clouds.oci.auth import load_profile
+from gpufleet.clouds.oci.permissions import LIST_MEMORY_CLUSTERS
+from gpufleet.clouds.oci.source import FIELDS, TAG_FIELDS
 from gpufleet.support.failures import Denied, Malformed, Throttled, Unavailable
 from gpufleet_sim.http import Reply
 from gpufleet_sim.oci.clusters import id_of
 from gpufleet_sim.oci.server import OciServer
 from gpufleet_sim.world import CANARY
-from tests.clouds.oci.looking import COMPARTMENT, Looker
+from tests.clouds.oci.watching import COMPARTMENT, Watcher
 
 REPLY_MODELS = {
     "ListComputeGpuMemoryClusters": "ComputeGpuMemoryClusterCollection",
@@ -99,9 +100,9 @@ def test_every_reply_of_the_simulator_fits_the_sdks_model(world, server):
         group = world.add_group(cluster, "spot", 0, purchase_option="spot")
         for state in ("provisioning", "ready", "maintenance", "failed", "stopped", "terminating"):
             world.add_node(cluster, group, state)
-    looker = Looker(server, regions=[], subcompartments=True)
-    assert CANARY not in repr(looker.look()) and CANARY in repr(server.replies)
-    assert not looker.errors and not looker.calls.warnings
+    watcher = Watcher(server, regions=[], subcompartments=True)
+    assert CANARY not in repr(watcher.read()) and CANARY in repr(server.replies)
+    assert not watcher.errors and not watcher.caller.warnings
     assert (
         {call for call, _ in server.replies} == {call.name for call in CLOUD.operations} == set(REPLY_MODELS)
     )
@@ -109,7 +110,7 @@ def test_every_reply_of_the_simulator_fits_the_sdks_model(world, server):
         check(body, REPLY_MODELS[call])
 
 
-def test_every_field_of_a_memory_cluster_and_its_members_is_kept(world, server, looker):
+def test_every_field_of_a_memory_cluster_and_its_members_is_kept(world, server, watcher):
     def filled(model, **given):
         """Each field of the model with a value of its own, and the text by which to find that."""
         row, marks = {}, []
@@ -143,7 +144,7 @@ def test_every_field_of_a_memory_cluster_and_its_members_is_kept(world, server, 
     )
     server.canned["GetComputeGpuMemoryCluster"] = [Reply(cluster)]
     server.canned["ListComputeGpuMemoryClusterInstances"] = [Reply({"items": [member]})]
-    read = looker.look()["rack"]
+    read = watcher.read()["rack"]
     kept = read.cluster.model_dump_json() + read.groups[0].model_dump_json()
     assert [mark for mark in cluster_marks if mark not in kept] == []
     assert [mark for mark in member_marks if mark not in read.nodes[0].model_dump_json()] == []
@@ -169,10 +170,10 @@ def test_every_documented_field_is_in_that_model_and_can_be_filtered_on(api_page
         (Reply(f"<html>{CANARY}</html>".encode(), 502), Unavailable),
     ],
 )
-def test_an_odd_reply_is_an_error_that_does_not_quote_it(server, looker, reply, kind):
+def test_an_odd_reply_is_an_error_that_does_not_quote_it(server, watcher, reply, kind):
     server.canned["ListClusterNetworks"] = [reply]
     with pytest.raises(kind) as raised:
-        looker.look()
+        watcher.read()
     assert CANARY not in str(raised.value) and "[redacted]" not in str(raised.value)
     assert [call for call, _ in server.replies].count("ListClusterNetworks") == (
         3 if kind is Unavailable else 1
@@ -184,7 +185,7 @@ def captured(captures):
     return lambda name: json.loads((captures / "oci" / f"{name}.json").read_text())
 
 
-def test_captured_instances_become_nodes(world, server, looker, captures):
+def test_captured_instances_become_nodes(world, server, watcher, captures):
     world.add_cluster("oci", "c", kind="compute_cluster")
     files = [*captures.glob("oci/list_instances_*"), *captures.glob("oci/get_instance_*")]
     assert files
@@ -192,24 +193,24 @@ def test_captured_instances_become_nodes(world, server, looker, captures):
         body = json.loads(file.read_text())
         rows = body if isinstance(body, list) else [body]
         server.canned["ListInstancesByComputeCluster"] = [Reply(rows)]
-        read = looker.look()["c"]
+        read = watcher.read()["c"]
         live = {row["id"]: row["lifecycleState"] for row in rows if row["lifecycleState"] != "TERMINATED"}
         assert {node.instance_id: node.native_state for node in read.nodes} == live
         assert len(read.dead_nodes) == len(rows) - len(live)
         for node in read.nodes:
             assert (node.region, node.gpu_count) == ("us-ashburn-1", 0) and node.state != "unknown"
-        assert "REDACTED" not in repr(read) and not looker.errors
+        assert "REDACTED" not in repr(read) and not watcher.errors
 
 
-def test_a_captured_pool_member_is_ready(world, server, looker, captured):
+def test_a_captured_pool_member_is_ready(world, server, watcher, captured):
     world.add_cluster("oci", "n", kind="cluster_network")
     server.canned["ListClusterNetworkInstances"] = [Reply(captured("list_instance_pool_instances"))]
-    node = looker.only_node()
+    node = watcher.only_node()
     assert (node.state, node.native_state, node.machine_type) == ("ready", "Running", "VM.Standard2.1")
 
 
 @pytest.mark.parametrize("name", ["list_vnic_attachments_page1", "list_vnic_attachments_attaching"])
-def test_a_captured_attachment_leads_to_the_address(world, server, looker, captured, name):
+def test_a_captured_attachment_leads_to_the_address(world, server, watcher, captured, name):
     (attachment,), address = captured(name), captured("get_vnic")["privateIp"]
     world.add_cluster("oci", "rack", 1).nodes[0].instance_id = attachment["instanceId"]
     row = {"id": "ip", "vnicId": attachment["vnicId"], "isPrimary": True, "ipAddress": address}
@@ -218,7 +219,7 @@ def test_a_captured_attachment_leads_to_the_address(world, server, looker, captu
         Reply(captured("list_vnic_attachments_page2_empty")),
     ]
     server.canned["ListPrivateIps"] = [Reply([row, row | {"isPrimary": False, "ipAddress": "10.9.9.9"}])]
-    assert looker.only_node().private_ip == address
+    assert watcher.only_node().private_ip == address
 
 
 def test_captured_compartments_and_regions_become_scopes(server, captured):
@@ -230,24 +231,22 @@ def test_captured_compartments_and_regions_become_scopes(server, captured):
     ]
     server.canned["ListRegionSubscriptions"] = [Reply(regions)]
     secret = json.dumps(json.loads(server.secret()) | {"tenancy": tenancy})
-    looker = Looker(server, secret, compartments=tenancy, subcompartments=True, regions=[])
-    scopes = looker.session.scopes(Caller(10))
+    watcher = Watcher(server, secret, compartments=tenancy, subcompartments=True, regions=[])
+    scopes = watcher.session.scopes(Caller(10))
     active = {row["id"] for row in rows if row["lifecycleState"] == "ACTIVE"}
     assert {scope.account for scope in scopes} == {tenancy, *active}
     assert {scope.region for scope in scopes} == {row["regionName"] for row in regions}
 
 
-def test_a_captured_404_is_a_denial(server, looker, captured):
+def test_a_captured_404_is_a_denial(server, watcher, captured):
     server.canned["ListClusterNetworks"] = [Reply(captured("error_404_not_authorized_or_not_found"), 404)]
     with pytest.raises(Denied, match="NotAuthorizedOrNotFound"):
-        looker.look()
+        watcher.read()
 
 
 def test_a_captured_429_is_a_throttle_that_the_sdk_does_not_retry(server, captured):
     server.canned["ListComputeGpuMemoryClusters"] = [Reply(captured("error_429_too_many_requests"), 429)]
-    compute = Clients(load_profile(server.secret(), None), server.endpoint, 1).get(
-        "core.ComputeClient", "us-ashburn-1"
-    )
+    clients = Clients(load_profile(server.secret(), None), server.endpoint, 1)
     with pytest.raises(Throttled, match="TooManyRequests"):
-        send(compute.list_compute_gpu_memory_clusters, {"compartment_id": COMPARTMENT})
+        clients.send(LIST_MEMORY_CLUSTERS, "us-ashburn-1", compartment_id=COMPARTMENT)
     assert len(server.replies) == 1

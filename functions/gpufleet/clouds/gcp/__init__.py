@@ -7,7 +7,6 @@ from urllib.parse import quote, urlencode
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.gcp import permissions
-from gpufleet.clouds.gcp.local import detect_source
 from gpufleet.clouds.gcp.source import GcpSource
 from gpufleet.model.scope import Scope
 from gpufleet_schemas import Cluster, Node
@@ -24,12 +23,15 @@ class Gcp(Cloud[GcpSource]):
     concurrency = 32
 
     def connect(self, source: GcpSource, secret: str | None) -> Session:
-        from gpufleet.clouds.gcp.session import GcpSession
+        from gpufleet.clouds.gcp.reader import GcpSession
 
         return GcpSession(source, secret)
 
     def detect(self) -> dict[str, Any] | None:
-        return detect_source()
+        from gpufleet.clouds.gcp.auth import local_project
+
+        project = local_project()
+        return {"cloud": self.name, "projects": [project]} if project else None
 
     def policy(self, sources: Sequence[GcpSource]) -> str:
         return permissions.policy(sources)

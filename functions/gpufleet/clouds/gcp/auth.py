@@ -1,72 +1,252 @@
-"""One source's access token: cached, refreshed before it expires, and dropped when refused."""
+"""Finds a source's credentials and turns them into tokens. No error quotes what was read."""
 
-import threading
-from collections.abc import Mapping
+import configparser
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC
+from functools import partial
+from math import inf
+from pathlib import Path
 from typing import Any
 
-from gpufleet.clouds.gcp.identities import identity_of
-from gpufleet.clouds.gcp.source import GcpSource
-from gpufleet.clouds.gcp.transport import Response, Transport, error_of
-from gpufleet.support.failures import BadCredentials, CloudError, Malformed, Throttled, Unavailable
-from gpufleet.support.redaction import never_show
+from gpufleet.adapter.caller import Caller
+from gpufleet.clouds.gcp.source import PROJECT, GcpSource
+from gpufleet.support.aws import aws_errors, explain
+from gpufleet.support.failures import BadCredentials, CloudError, Malformed
+from gpufleet.support.http import Response
+from gpufleet.support.redaction import never_show, shown_path
+from gpufleet.support.secrets import read_file, shown_reference
+from gpufleet.support.tokens import TokenCache
 
-_CALL = "Token"
+_TOKEN_VARIABLE = "GOOGLE_OAUTH_ACCESS_TOKEN"
+_FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
+# The only scope that Cluster Director accepts; the grants are what keep access read-only.
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_TOKEN_URIS = ("https://oauth2.googleapis.com/token", "https://accounts.google.com/o/oauth2/token")
+_AWS_TOKEN_TYPE = "urn:ietf:params:aws:token-type:aws4_request"
+_ACCESS_TOKEN = re.compile(r"[A-Za-z0-9._~+/=-]+")
+_NEEDED = "a service account key (JSON) or an access token"
+
+
+Headers = dict[str, str]
 
 
 class Tokens:
-    def __init__(self, source: GcpSource, secret: str | None, transport: Transport) -> None:
-        self._source, self._secret, self._transport = source, secret, transport
-        self._credentials: Any = None
-        self._lock = threading.Lock()
+    """One source's access token, as the headers that carry it."""
 
-    def headers(self, timeout: float) -> dict[str, str]:
-        # One thread refreshes for all. The wait is bounded, so a stuck exchange cannot block later syncs.
-        locked = self._lock.acquire(timeout=timeout)
-        try:
-            credentials = self._credentials
-            if credentials is None or not credentials.valid:
-                credentials = identity_of(self._source, self._secret)
-                if isinstance(credentials, str):
-                    return {"Authorization": f"Bearer {credentials}"}
-                self._refresh(credentials, timeout)
-                self._credentials = credentials
-        finally:
-            if locked:
-                self._lock.release()
-        headers: dict[str, str] = {}
-        credentials.apply(headers)  # the token, and the quota project of a user's credentials
-        return {name.title(): value for name, value in headers.items()}
+    def __init__(self, source: GcpSource, secret: str | None, exchange: Callable[..., Response]) -> None:
+        """`exchange` takes a timeout and then google-auth's request, and raises unless it succeeds."""
+        self._source, self._secret, self._exchange = source, secret, exchange
+        self._cache = TokenCache[Headers]()
 
-    def drop(self, refused: Mapping[str, str]) -> None:
-        """Forget the token in these headers, unless another thread has replaced it already."""
-        credentials = self._credentials
-        if credentials and refused["Authorization"] == f"Bearer {credentials.token}":
-            self._credentials = None
+    def headers(self, caller: Caller) -> Headers:
+        if token := self._given_token():
+            return {"Authorization": f"Bearer {token}"}
+        return self._cache.get(partial(self._issue, caller.timeout), caller.remaining)
 
-    def _refresh(self, credentials: Any, seconds: float) -> None:
+    def drop(self, refused: Headers) -> None:
+        self._cache.drop(refused)
+
+    def _given_token(self) -> str | None:
+        """An access token that needs no exchange. The variable is read anew each time."""
+        if self._source.workload_identity_provider:
+            return None
+        if self._secret is None:
+            token = os.environ.get(_TOKEN_VARIABLE, "").strip()
+            if token and not _ACCESS_TOKEN.fullmatch(token):
+                raise BadCredentials(f"{_TOKEN_VARIABLE} does not hold an access token")
+            return never_show(token)
+        if self._secret.startswith("{"):
+            return None
+        if not _ACCESS_TOKEN.fullmatch(self._secret):
+            raise BadCredentials(f"{_place_of_secret(self._source)} does not hold {_NEEDED}")
+        return never_show(self._secret)
+
+    def _issue(self, timeout: float) -> tuple[Headers, float]:
         from google.auth.exceptions import GoogleAuthError
 
-        def request(
-            url: str, method: str = "GET", body: Any = None, headers: Any = None, **_: Any
-        ) -> Response:
-            response = self._transport.send(method, url, headers, body, seconds)
-            if response.status == 200:
-                return response
-            # Raised from here, so that google-auth neither retries nor quotes the body.
-            error = error_of(response)
-            if not isinstance(error, Throttled | Unavailable):
-                error = BadCredentials(f"Google refused the credentials: {error.cause}")
-            raise error
-
+        credentials = credentials_of(self._source, self._secret)
         try:
-            credentials.refresh(request)
+            credentials.refresh(partial(self._exchange, timeout))
             never_show(credentials.token)
         except CloudError as error:
-            error.operation = _CALL
+            error.operation = "Token"
             raise
-        except GoogleAuthError as error:
-            raise BadCredentials(
-                f"no token could be obtained ({type(error).__name__})", operation=_CALL
-            ) from None
-        except (ValueError, TypeError, AttributeError):
-            raise Malformed("the reply holds no token", operation=_CALL) from None
+        except (GoogleAuthError, OSError) as error:
+            # Their texts quote the paths, commands and output of an external account's `credential_source`.
+            origin = " with the `credential_source`" if _has_credential_source(credentials) else ""
+            cause = f"no token could be obtained{origin} ({type(error).__name__})"
+            raise BadCredentials(cause, operation="Token") from None
+        except (ValueError, TypeError, AttributeError, KeyError):
+            raise Malformed("the reply holds no token", operation="Token") from None
+        headers: Headers = {}
+        credentials.apply(headers)  # This adds the token, and the quota project of a user's credentials.
+        expiry = credentials.expiry
+        seconds = expiry.replace(tzinfo=UTC).timestamp() - time.time() if expiry else inf
+        # A token in its last minutes, which google-auth deems invalid, serves this request only.
+        return headers, seconds if credentials.valid else 0
+
+
+def _has_credential_source(credentials: Any) -> bool:
+    return "credential_source" in getattr(credentials, "info", ())
+
+
+def credentials_of(source: GcpSource, secret: str | None) -> Any:
+    """google-auth credentials that can fetch a token. Local ones are read anew each time."""
+    if source.workload_identity_provider:
+        return _federated(source.workload_identity_provider, source.service_account)
+    if secret is not None:
+        place = _place_of_secret(source)
+        info = _json(secret, place)
+        if info.get("type") != "service_account":
+            raise BadCredentials(f"{place} is JSON whose `type` is not service_account; it must be {_NEEDED}")
+        return _from_json(info, place, source)
+    if found := _default_credentials():
+        path, what = found
+        place = f"the {what} {shown_path(path)}"
+        return _from_json(_json(never_show(read_file(path, what)), place), place, source)
+    raise BadCredentials(
+        f"{_TOKEN_VARIABLE} is not set, and there are no application default credentials",
+        advice="Run `gcloud auth application-default login`, "
+        "or set `credentials` or `workload_identity_provider`.",
+    )
+
+
+def local_project() -> str | None:
+    """The project that Google's own tools would use here, if they have credentials."""
+    if not _default_credentials() and not os.environ.get(_TOKEN_VARIABLE):
+        return None
+    named = os.environ.get("GOOGLE_CLOUD_PROJECT") or os.environ.get("CLOUDSDK_CORE_PROJECT")
+    project = str(named or _gcloud_project() or _project_of_credentials() or "")
+    # It will be written to the config, so it must be an id and nothing else.
+    return project if PROJECT.fullmatch(project) else None
+
+
+def _gcloud_folder() -> Path:
+    usual = Path(os.environ["APPDATA"] if os.name == "nt" else Path.home() / ".config") / "gcloud"
+    return Path(os.environ.get("CLOUDSDK_CONFIG") or usual)
+
+
+def _default_credentials() -> tuple[str, str] | None:
+    """The path of the application default credentials, and what to call them. A named file may not exist."""
+    if named := os.environ.get(_FILE_VARIABLE):
+        return named, f"{_FILE_VARIABLE} file"
+    usual = _gcloud_folder() / "application_default_credentials.json"
+    with suppress(OSError):  # A secret in CLOUDSDK_CONFIG is too long for a file name.
+        if usual.is_file():
+            return str(usual), "credentials file"
+    return None
+
+
+def _gcloud_project() -> str | None:
+    folder, active, settings = _gcloud_folder(), "default", configparser.ConfigParser(interpolation=None)
+    with suppress(OSError, ValueError):
+        active = (folder / "active_config").read_text(encoding="utf-8").strip()
+    with suppress(configparser.Error, ValueError):
+        settings.read(folder / "configurations" / f"config_{active}", encoding="utf-8")
+    return settings.get("core", "project", fallback=None)
+
+
+def _project_of_credentials() -> object:
+    with suppress(BadCredentials):
+        if found := _default_credentials():
+            info = _json(read_file(*found), found[1])
+            return info.get("project_id") or info.get("quota_project_id")
+    return None
+
+
+def _place_of_secret(source: GcpSource) -> str:
+    return shown_reference(source.credentials) if source.credentials else "the secret"
+
+
+def _json(text: str, place: str) -> dict[str, Any]:
+    try:
+        info = dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise BadCredentials(f"{place} is not a valid JSON object; it must be {_NEEDED}") from None
+    for holder in (info, info.get("source_credentials")):
+        if isinstance(holder, dict):
+            for key in ("private_key", "refresh_token", "client_secret"):
+                never_show(str(holder.get(key, "")))
+    return info
+
+
+def _from_json(info: dict[str, Any], place: str, source: GcpSource) -> Any:
+    kind = info.get("type")
+    # The signed assertion is sent there, unless `endpoint` takes every call.
+    if kind == "service_account" and not source.endpoint and info.get("token_uri") not in _TOKEN_URIS:
+        raise BadCredentials(f"the `token_uri` of {place} is not Google's", advice="Download a new key.")
+    from google.auth.exceptions import GoogleAuthError
+
+    try:
+        return _loader(info, place)(info, scopes=_SCOPES)
+    except (GoogleAuthError, ValueError, TypeError, KeyError, AttributeError):
+        raise BadCredentials(f"{place} is an incomplete or damaged {kind} file") from None
+
+
+def _loader(info: dict[str, Any], place: str) -> Any:
+    from google.auth import aws, identity_pool, impersonated_credentials, pluggable
+    from google.oauth2 import credentials, service_account
+
+    match info:
+        case {"type": "service_account"}:
+            return service_account.Credentials.from_service_account_info
+        case {"type": "authorized_user"}:
+            return credentials.Credentials.from_authorized_user_info
+        case {"type": "impersonated_service_account"}:
+            return impersonated_credentials.Credentials.from_impersonated_service_account_info
+        case {"type": "external_account", "credential_source": {"environment_id": _}}:
+            return aws.Credentials.from_info
+        case {"type": "external_account", "credential_source": {"executable": _}}:
+            return pluggable.Credentials.from_info
+        case {"type": "external_account"}:
+            return identity_pool.Credentials.from_info
+    raise BadCredentials(f"{place} is not a user's, a service account's or an external account's credentials")
+
+
+def _federated(provider: str, service_account: str | None) -> Any:
+    from google.auth import aws
+
+    accounts = "https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts"
+    credentials: Any = aws.Credentials
+    return credentials(
+        audience=f"//iam.googleapis.com/{provider}",
+        subject_token_type=_AWS_TOKEN_TYPE,
+        aws_security_credentials_supplier=_Boto3Supplier(),
+        service_account_impersonation_url=service_account
+        and f"{accounts}/{service_account}:generateAccessToken",
+        scopes=_SCOPES,
+    )
+
+
+class _Boto3Supplier:
+    """google-auth's own AWS look-up knows only environment variables and EC2; boto3's knows the rest."""
+
+    def __init__(self) -> None:
+        import boto3
+
+        try:
+            session = boto3.Session()
+            found = session.get_credentials()
+            self._keys: Any = found and found.get_frozen_credentials()
+        except aws_errors() as error:
+            cause = f"`workload_identity_provider` needs AWS credentials: {explain(error)}"
+            raise BadCredentials(cause) from None
+        if not self._keys:
+            raise BadCredentials("`workload_identity_provider` needs AWS credentials, and boto3 found none")
+        self._region = session.region_name or "us-east-1"
+
+    def get_aws_region(self, context: object, request: object) -> str:
+        return self._region
+
+    def get_aws_security_credentials(self, context: object, request: object) -> Any:
+        from google.auth.aws import AwsSecurityCredentials
+
+        keys = self._keys
+        return AwsSecurityCredentials(
+            keys.access_key, never_show(keys.secret_key), keys.token and never_show(keys.token)
+        )

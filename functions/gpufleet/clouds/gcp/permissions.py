@@ -30,10 +30,10 @@ OPERATIONS = (*_SYNC, LIST_LOCATIONS, LIST_PROJECTS, LIST_FOLDERS)
 
 
 def operations_of(source: GcpSource) -> tuple[Operation, ...]:
-    return OPERATIONS if source.parents else _project_calls(source)
+    return OPERATIONS if source.parents else _project_operations(source)
 
 
-def _project_calls(source: GcpSource) -> tuple[Operation, ...]:
+def _project_operations(source: GcpSource) -> tuple[Operation, ...]:
     return _SYNC if source.regions else (*_SYNC, LIST_LOCATIONS)
 
 
@@ -62,9 +62,9 @@ def _commands(source: GcpSource) -> list[str]:
         *(("resource-manager folders", n, "organization", "${ORGANIZATION_ID:?}") for n in source.folders),
     ]
     for group, target, owner_kind, owner in targets:
-        calls = OPERATIONS if owner_kind == "organization" else _project_calls(source)
+        operations = OPERATIONS if owner_kind == "organization" else _project_operations(source)
         role_flag = f'gpufleetReader --{owner_kind}="{owner}"'
-        grants = ",".join(call.grant for call in calls if call is not LIST_NODES)
+        grants = ",".join(operation.grant for operation in operations if operation is not LIST_NODES)
         commands += [
             f"gcloud iam roles create {role_flag} --permissions={grants}",
             f"gcloud iam roles update {role_flag} --add-permissions={LIST_NODES.grant}"

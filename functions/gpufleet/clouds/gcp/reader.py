@@ -1,41 +1,65 @@
-"""Reads a scope: its clusters, then at once each cluster's nodes and each zone's VMs."""
+"""Finds a source's scopes, and reads each one."""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
-from gpufleet.adapter.caller import Operation, Shared
+from gpufleet.adapter.caller import Caller, Operation, Shared
 from gpufleet.adapter.catalogue import Catalogue, Gpus
-from gpufleet.adapter.interface import ClusterRead, Listed, Reader
-from gpufleet.adapter.last_known import Known, keep_supplied
-from gpufleet.clouds.gcp.api import Api
-from gpufleet.clouds.gcp.clusters import NODES_API, last_reservation, to_cluster, to_group, to_reservation
-from gpufleet.clouds.gcp.machines import Slot
-from gpufleet.clouds.gcp.membership import Member, Zone, find_members
-from gpufleet.clouds.gcp.nodes import gpus_of_machine_type, gpus_of_vm, node_id, to_node
+from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.last_known import Known, if_same, keep_supplied, last_value
+from gpufleet.clouds.gcp.api import Api, ApiDisabled, NotFound, Transport
+from gpufleet.clouds.gcp.normalize import last
+from gpufleet.clouds.gcp.normalize.clusters import (
+    NODES_API,
+    GroupSpec,
+    cluster_id,
+    group_specs,
+    reconciling_state,
+    slurm_of,
+    to_cluster,
+    to_group,
+    to_reservation,
+)
+from gpufleet.clouds.gcp.normalize.membership import Member, Zone, find_members
+from gpufleet.clouds.gcp.normalize.nodes import Slot, gpus_of_machine_type, gpus_of_vm, node_id, to_node
 from gpufleet.clouds.gcp.permissions import GET_MACHINE_TYPE, GET_RESERVATION, LIST_NODES, LIST_OPERATIONS
-from gpufleet.clouds.gcp.spec import GroupSpec, cluster_id, group_specs, slurm_of
-from gpufleet.clouds.gcp.states import reconciling_state
-from gpufleet.clouds.gcp.transport import NotFound
-from gpufleet.clouds.gcp.wire import last
+from gpufleet.clouds.gcp.source import PROJECT, GcpSource
 from gpufleet.model.scope import Scope
-from gpufleet.support.failures import Denied
+from gpufleet.support.failures import Denied, Malformed
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.gcp import GcpCluster, GcpGroup, GcpReservation
 
 T = TypeVar("T")
 
+MAX_FOLDERS = 20_000
+
+
+class GcpSession(Session):
+    def __init__(self, source: GcpSource, secret: str | None) -> None:
+        self._source = source
+        self._transport = Transport(source, secret)
+
+    def scopes(self, caller: Caller) -> list[Scope]:
+        return _scopes_of(self._source, Api(self._transport, caller))
+
+    def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
+        return GcpReader(scope, Api(self._transport, caller), catalogue)
+
 
 class GcpReader(Reader):
+    """Lists the clusters, then reads each one's nodes and each zone's VMs at the same time."""
+
     def __init__(self, scope: Scope, api: Api, catalogue: Catalogue) -> None:
         self._scope, self._api, self._catalogue = scope, api, catalogue
-        self._calls = api.calls
-        self._shared = Shared(api.calls)
+        self._caller = api.caller
+        self._shared = Shared(api.caller)
         # Fewer than all, so that a nodes API that hangs leaves room for the required calls.
-        self._nodes_slots = threading.Semaphore(max(1, api.calls.concurrency * 3 // 4))
+        self._nodes_slots = threading.Semaphore(max(1, api.caller.concurrency * 3 // 4))
 
     def list_clusters(self) -> list[Listed]:
         clusters = self._api.clusters(self._scope)
@@ -56,7 +80,7 @@ class GcpReader(Reader):
         had_nodes_api = was.membership == NODES_API
         slots = self._optional(LIST_NODES, partial(self._slots, name), () if had_nodes_api else (Denied,))
         zones |= self._start_zones(slot.zone for slot in (slots or {}).values())
-        vms = [self._calls.result(zones[zone]) for zone in sorted(zones)]
+        vms = [self._caller.result(zones[zone]) for zone in sorted(zones)]
         members, lookalikes = find_members(name, specs, vms, slots, known_nodes, was.lookalike_vms)
 
         cluster = to_cluster(self._scope, raw, specs, had_nodes_api or slots is not None, lookalikes)
@@ -72,7 +96,7 @@ class GcpReader(Reader):
         return ClusterRead(cluster, self._groups(cluster, specs.values(), nodes, known), nodes, dead)
 
     def _optional(
-        self, call: Operation, fetch: Callable[[], T], normal: tuple[type[Denied], ...]
+        self, operation: Operation, fetch: Callable[[], T], normal: tuple[type[Denied], ...]
     ) -> T | None:
         """As `Caller.optional`, but a refusal that is `normal` for this call is not worth a warning."""
 
@@ -82,7 +106,7 @@ class GcpReader(Reader):
             except normal:
                 return None
 
-        return self._calls.optional(call, attempt)
+        return self._caller.optional(operation, attempt)
 
     def _slots(self, cluster: str) -> dict[str, Slot]:
         with self._nodes_slots:
@@ -107,7 +131,7 @@ class GcpReader(Reader):
             in_order = sorted(running, key=lambda about: about.get("createTime", ""))
             return {last(about.get("target")): about.get("verb", "").lower() for about in in_order}
 
-        verbs = self._shared.get("operations", partial(self._calls.optional, LIST_OPERATIONS, fetch))
+        verbs = self._shared.get("operations", partial(self._caller.optional, LIST_OPERATIONS, fetch))
         return (verbs or {}).get(cluster)
 
     def _nodes(
@@ -121,7 +145,9 @@ class GcpReader(Reader):
         for name, member in members.items():
             gpus = gpus_of_vm(member.vm, self._catalogue)
             counted = gpus if gpus["gpu_count"] is not None else self._gpus_by_machine_type(member)
-            node = to_node(cluster, specs[member.group], member, counted or gpus, known.get(name))
+            node = to_node(
+                cluster, specs[member.group], member.vm, member.slot, counted or gpus, known.get(name)
+            )
             nodes.append(node if counted else keep_supplied(node, known.get(name), GET_MACHINE_TYPE))
         return nodes
 
@@ -144,10 +170,65 @@ class GcpReader(Reader):
         groups = []
         for spec in specs:
             before = known.group(f"{cluster.id}/{spec.name}")
-            reservation = last_reservation(spec, before)
+            same = if_same(before, "details.reservation_name", spec.details.reservation_name)
+            reservation = last_value(same, "details.reservation")
             if started := self._start_reservation(spec):
                 # An expired reservation is not found, and one shared by another project is often denied.
                 normal = (NotFound,) if reservation else (Denied,)
                 reservation = self._optional(GET_RESERVATION, started.result, normal) or reservation
             groups.append(to_group(cluster, spec, by_group[spec.name], reservation, before, self._catalogue))
         return groups
+
+
+class _Project(NamedTuple):
+    id: str
+    number: str
+
+
+def _scopes_of(source: GcpSource, api: Api) -> list[Scope]:
+    """Every scope, or an error. A project that is left out drops out of discovery: stale, never deleted."""
+
+    def regions_of_named(project: str) -> list[str]:
+        return list(source.regions) or _regions(api, project)
+
+    def regions_of_found(project: _Project) -> list[str]:
+        try:
+            offered = _regions(api, project.id)
+        except Denied as error:
+            # Disabled in the caller's own project, it would hide every project: that stays an error.
+            if isinstance(error, ApiDisabled) and error.consumer in project:
+                return []
+            error.advice += f" Or add {project.id!r} to `exclude`."
+            raise
+        return list(source.regions) or offered
+
+    found = _projects_under(source, api)
+    projects = [*source.projects, *(project.id for project in found)]
+    regions = api.caller.map(regions_of_named, source.projects) + api.caller.map(regions_of_found, found)
+    pairs = zip(projects, regions, strict=True)
+    return sorted({Scope("gcp", project, region) for project, names in pairs for region in names})
+
+
+def _regions(api: Api, project: str) -> list[str]:
+    names = (last(location["name"]) for location in api.locations(project))
+    return [name for name in names if name[-1].isdigit()]  # not `global`, and not a zone
+
+
+def _projects_under(source: GcpSource, api: Api) -> list[_Project]:
+    found: set[_Project] = set()
+    seen, level = set[str](), set(source.parents)
+    while level:
+        seen |= level
+        parents = sorted(level)
+        listings = api.caller.start(partial(api.caller.map, api.projects, parents))
+        folders = chain.from_iterable(api.caller.map(api.folders, parents))
+        level = {folder["name"] for folder in folders} - seen
+        for project in chain.from_iterable(api.caller.result(listings)):
+            id, number = project.get("projectId", ""), project["name"].removeprefix("projects/")
+            if not PROJECT.fullmatch(id):
+                raise Malformed("a project has no valid id")
+            if project.get("state") != "DELETE_REQUESTED" and source.admits(id, project.get("displayName")):
+                found.add(_Project(id, number))
+        if len(seen) + len(level) > MAX_FOLDERS:
+            raise Malformed(f"there are more than {MAX_FOLDERS:,} folders", advice="Name smaller `folders`.")
+    return sorted(found)

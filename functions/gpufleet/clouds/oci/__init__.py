@@ -7,8 +7,7 @@ from urllib.parse import quote, urlencode
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.oci import permissions
-from gpufleet.clouds.oci.profile import local_settings
-from gpufleet.clouds.oci.source import OciSource
+from gpufleet.clouds.oci.source import OCID, OciSource
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import BadCredentials
 from gpufleet_schemas import Cluster, Node
@@ -22,16 +21,21 @@ class Oci(Cloud[OciSource]):
     operations = permissions.OPERATIONS
 
     def connect(self, source: OciSource, secret: str | None) -> Session:
-        from gpufleet.clouds.oci.session import OciSession
+        from gpufleet.clouds.oci.reader import OciSession
 
         return OciSession(source, secret, self.concurrency)
 
     def detect(self) -> dict[str, Any] | None:
+        from gpufleet.clouds.oci.auth import local_settings
+
         try:
-            tenancy = local_settings(None).get("tenancy")
+            tenancy = local_settings(None).get("tenancy", "")
         except BadCredentials:
             return None
-        return {"cloud": self.name, "compartments": [tenancy], "subcompartments": True} if tenancy else None
+        # It will be written to the config, so it must be an OCID and nothing else.
+        if not OCID.fullmatch(tenancy):
+            return None
+        return {"cloud": self.name, "compartments": [tenancy], "subcompartments": True}
 
     def operations_of(self, source: OciSource) -> tuple[Operation, ...]:
         return permissions.operations_of(source)

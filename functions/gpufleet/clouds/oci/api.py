@@ -1,19 +1,31 @@
-"""The calls to OCI in one region. Each gives the whole answer as OCI's own JSON, or a `CloudError`."""
+"""OCI's calls through its SDK, and the sorting of their errors."""
 
+import threading
+from functools import partial
+from importlib import import_module
 from sys import intern
 from typing import Any
 
-from gpufleet.adapter.caller import Caller, Operation
+import oci
+
+from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Caller, Operation
 from gpufleet.clouds.oci import permissions as may
-from gpufleet.clouds.oci.clients import Clients, send
-from gpufleet.clouds.oci.rows import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, Row
-from gpufleet.support.failures import Malformed
+from gpufleet.clouds.oci.auth import Profile, signer_of
+from gpufleet.clouds.oci.normalize import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, Json
+from gpufleet.support.failures import (
+    BadCredentials,
+    Denied,
+    Malformed,
+    Meaning,
+    Unavailable,
+    error_for_status,
+)
 
 PAGE_SIZE = 1000
 _COMPUTE = "core.ComputeClient"
 _MANAGEMENT = "core.ComputeManagementClient"
 _IDENTITY = "identity.IdentityClient"
-_OPERATIONS = {
+_METHODS = {
     may.LIST_MEMORY_CLUSTERS: (_COMPUTE, "list_compute_gpu_memory_clusters"),
     may.GET_MEMORY_CLUSTER: (_COMPUTE, "get_compute_gpu_memory_cluster"),
     may.MEMORY_CLUSTER_MEMBERS: (_COMPUTE, "list_compute_gpu_memory_cluster_instances"),
@@ -38,36 +50,93 @@ _LISTINGS = {
 }
 # An instance's metadata and scripts are dropped with each page, and the bulky parts that nothing reads.
 _DROPPED = {
-    *("metadata", "extendedMetadata", "ipxeScript"),
-    *(
-        "agentConfig",
-        "availabilityConfig",
-        "instanceOptions",
-        "launchOptions",
-        "platformConfig",
-        "sourceDetails",
-    ),
+    *("metadata", "extendedMetadata", "ipxeScript", "agentConfig", "availabilityConfig"),
+    *("instanceOptions", "launchOptions", "platformConfig", "sourceDetails"),
+}
+_REFUSED = (
+    "Check the key's user and fingerprint, that the tenancy subscribes to this region, "
+    "and that this machine's clock is right to five minutes; renew a session token."
+)
+_SPECIAL_STATUSES: dict[int, Meaning] = {
+    401: partial(BadCredentials, advice=_REFUSED),
+    404: Denied,  # OCI answers 404 for "forbidden" too, so it never proves a deletion.
+    409: Unavailable,
 }
 
 
+class Clients:
+    """The SDK's clients for one identity. They give raw JSON, and make no retries of their own."""
+
+    def __init__(self, profile: Profile, endpoint: str | None, connections: int) -> None:
+        self.profile = profile
+        self._endpoint = endpoint
+        self._connections = connections
+        # The SDK checks these beside a signer, and loads the key anew for each client that has none.
+        self._config = {
+            "tenancy": profile.tenancy,
+            "user": profile.user,
+            "fingerprint": profile.fingerprint,
+            "key_content": profile.key,
+        }
+        self._signer = signer_of(profile)
+        self._built: dict[tuple[str, str], Any] = {}
+        self._lock = threading.Lock()
+
+    def send(self, operation: Operation, region: str, **arguments: Any) -> Any:
+        """The SDK's response, or a `CloudError`."""
+        client, method = _METHODS[operation]
+        with self._lock:  # Each client is imported and built on first use.
+            if (client, region) not in self._built:
+                self._built[client, region] = self._build(client, region)
+        try:
+            return getattr(self._built[client, region], method)(**arguments)
+        except oci.exceptions.ServiceError as error:
+            # With no code, the message is the raw body.
+            cause = f"{error.status} {error.code}: {error.message}" if error.code else f"HTTP {error.status}"
+            raise error_for_status(error.status, cause, _SPECIAL_STATUSES) from None
+        except OSError as error:  # The SDK's own transport errors are among these.
+            reason = error.args[0] if error.args and isinstance(error.args[0], Exception) else error
+            raise Unavailable(f"no answer from OCI ({type(reason).__name__})") from None
+
+    def _build(self, name: str, region: str) -> Any:
+        package, _, client_class = name.partition(".")
+        try:
+            client = getattr(import_module(f"oci.{package}"), client_class)(
+                # Behind one `endpoint`, only the user agent says which region a request is for.
+                {**self._config, "region": region, "additional_user_agent": f"gpufleet region/{region}"},
+                signer=self._signer,
+                service_endpoint=self._endpoint,
+                skip_deserialization=True,
+                timeout=CALL_TIMEOUT_SECONDS,
+                retry_strategy=oci.retry.NoneRetryStrategy(),
+                circuit_breaker_strategy=oci.circuit_breaker.NoCircuitBreakerStrategy(),
+            )
+        except oci.exceptions.InvalidConfig as error:
+            raise BadCredentials(f"the OCI API key has a malformed {', '.join(error.errors)}") from None
+        for adapter in client.base_client.session.adapters.values():
+            adapter.init_poolmanager(1, self._connections)
+        return client
+
+
 class Api:
-    def __init__(self, clients: Clients, region: str, calls: Caller) -> None:
+    """The calls in one region. Each gives the whole answer as OCI's own JSON, or a `CloudError`."""
+
+    def __init__(self, clients: Clients, region: str, caller: Caller) -> None:
         self.tenancy = clients.profile.tenancy
-        self._clients = clients
-        self._region = region
-        self._calls = calls
+        self._send = partial(clients.send, region=region)
+        self._caller = caller
 
-    def clusters(self, kind: str, compartment: str, **filters: str) -> list[Row]:
-        return self.rows(_LISTINGS[kind], compartment_id=compartment, **filters)
+    def clusters(self, kind: str, compartment: str, **filters: str) -> list[Json]:
+        return self.listing(_LISTINGS[kind], compartment_id=compartment, **filters)
 
-    def members(self, kind: str, id: str, compartment: str) -> list[Row]:
+    def members(self, kind: str, id: str, compartment: str) -> list[Json]:
         if kind == MEMORY_CLUSTER:
-            return self.rows(may.MEMORY_CLUSTER_MEMBERS, compute_gpu_memory_cluster_id=id)
+            return self.listing(may.MEMORY_CLUSTER_MEMBERS, compute_gpu_memory_cluster_id=id)
         if kind == NETWORK:
-            return self.rows(may.NETWORK_MEMBERS, compartment_id=compartment, cluster_network_id=id)
-        return self.rows(may.COMPUTE_CLUSTER_MEMBERS, compartment_id=compartment, compute_cluster_id=id)
+            return self.listing(may.NETWORK_MEMBERS, compartment_id=compartment, cluster_network_id=id)
+        return self.listing(may.COMPUTE_CLUSTER_MEMBERS, compartment_id=compartment, compute_cluster_id=id)
 
-    def described(self, kind: str, summary: Row) -> Row:
+    def described(self, kind: str, summary: Json) -> Json:
         """All that OCI says of a listed cluster. A compute cluster's summary has that already."""
         if kind == MEMORY_CLUSTER:
             return self._one(may.GET_MEMORY_CLUSTER, compute_gpu_memory_cluster_id=summary["id"])
@@ -75,43 +144,39 @@ class Api:
             return self._one(may.GET_NETWORK, cluster_network_id=summary["id"])
         return summary
 
-    def subscriptions(self) -> list[Row]:
+    def subscriptions(self) -> list[Json]:
         """The one listing that has no pages."""
 
-        def request() -> list[Row]:
-            return _rows(self._send(may.REGIONS, tenancy_id=self.tenancy).data, "regionName")
+        def request() -> list[Json]:
+            return _resources(self._send(may.REGIONS, tenancy_id=self.tenancy).data, "regionName")
 
-        return self._calls.call(may.REGIONS, request)
+        return self._caller.call(may.REGIONS, request)
 
-    def rows(self, call: Operation, **arguments: Any) -> list[Row]:
+    def listing(self, operation: Operation, **arguments: Any) -> list[Json]:
         """Only the header ends a listing: a short page may have a successor, and the last may be empty."""
 
-        def page(token: str | None) -> tuple[list[Row], str | None]:
-            reply = self._send(call, **arguments, limit=PAGE_SIZE, page=token)
-            return _rows(reply.data, "id"), reply.headers.get("opc-next-page")
+        def page(token: str | None) -> tuple[list[Json], str | None]:
+            reply = self._send(operation, **arguments, limit=PAGE_SIZE, page=token)
+            return _resources(reply.data, "id"), reply.headers.get("opc-next-page")
 
-        return self._calls.pages(call, page)
+        return self._caller.pages(operation, page)
 
-    def _one(self, call: Operation, **arguments: str) -> Row:
-        return self._calls.call(call, lambda: _row(self._send(call, **arguments).data, "id"))
-
-    def _send(self, call: Operation, **arguments: Any) -> Any:
-        client, operation = _OPERATIONS[call]
-        return send(getattr(self._clients.get(client, self._region), operation), arguments)
+    def _one(self, operation: Operation, **arguments: str) -> Json:
+        return self._caller.call(operation, lambda: _resource(self._send(operation, **arguments).data, "id"))
 
 
-def _rows(body: Any, key: str) -> list[Row]:
+def _resources(body: Any, key: str) -> list[Json]:
     """Older calls answer with an array, and newer ones with a collection."""
     items = body.get("items") if isinstance(body, dict) else body
     if not isinstance(items, list):
         raise Malformed("the reply is not a JSON listing")
-    return [_row(item, key) for item in items]
+    return [_resource(item, key) for item in items]
 
 
-def _row(item: Any, key: str) -> Row:
+def _resource(item: Any, key: str) -> Json:
     if not isinstance(item, dict) or not isinstance(item.get(key), str) or not item[key]:
         raise Malformed(f"the reply holds something other than a resource with its {key}")
-    # Most values repeat from row to row, and a large scope holds a hundred thousand rows.
+    # Most values repeat, and a large scope holds a hundred thousand resources.
     return {
         name: intern(value) if type(value) is str else value
         for name, value in item.items()

@@ -84,7 +84,7 @@ OPERATIONS = (
 
 def operations_of(source: OciSource) -> tuple[Operation, ...]:
     needed = {COMPARTMENTS: source.subcompartments, REGIONS: not source.regions}
-    return tuple(call for call in OPERATIONS if needed.get(call, True))
+    return tuple(operation for operation in OPERATIONS if needed.get(operation, True))
 
 
 def policy(sources: Sequence[OciSource]) -> str:
@@ -93,8 +93,8 @@ def policy(sources: Sequence[OciSource]) -> str:
         f"Allow group gpufleet to {_placed(grant, compartment)}"
         for source in sources
         for compartment in source.compartments
-        for call in operations_of(source)
-        for grant in call.grant.split(" and ")
+        for operation in operations_of(source)
+        for grant in operation.grant.split(" and ")
     }
     return "\n".join(sorted(statements))
 

@@ -1,4 +1,4 @@
-"""Which VMs are a cluster's nodes. Pure.
+"""Which VMs are a cluster's nodes.
 
 Only Compute Engine's listing says that a node exists, and a node is keyed on its VM's name however it
 was found. So losing or gaining the nodes API adds and removes nothing by itself.
@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
-from gpufleet.clouds.gcp.machines import Slot, Vm
-from gpufleet.clouds.gcp.spec import GroupSpec
-from gpufleet.clouds.gcp.wire import last
+from gpufleet.clouds.gcp.normalize import last, number_of
+from gpufleet.clouds.gcp.normalize.clusters import GroupSpec
+from gpufleet.clouds.gcp.normalize.nodes import Slot, Vm
 from gpufleet_schemas import Node
 
 
@@ -34,16 +34,6 @@ class Member(NamedTuple):
     """Its entry in the nodes API, if that answered and lists it."""
 
 
-class Membership(NamedTuple):
-    members: dict[str, Member]
-    lookalikes: tuple[str, ...]
-
-
-def number_of(vm_name: str) -> int | None:
-    number = vm_name.rpartition("-")[2]
-    return int(number) if number.isdecimal() else None
-
-
 def find_members(
     cluster: str,
     groups: Mapping[str, GroupSpec],
@@ -51,8 +41,11 @@ def find_members(
     slots: Mapping[str, Slot] | None,
     known: Mapping[str, Node],
     known_lookalikes: Collection[str],
-) -> Membership:
-    """`slots` is None when the nodes API did not answer; its last word then stands. Keys are VM names."""
+) -> tuple[dict[str, Member], tuple[str, ...]]:
+    """The members by VM name, and the VMs that are only named like members.
+
+    `slots` is None when the nodes API did not answer, and its last answer then stands.
+    """
     group_of = _matched_by_name(cluster, groups, zones)
     for group in groups.values():
         group_of |= {last(instance): group.name for instance in group.details.instances}
@@ -70,7 +63,7 @@ def find_members(
             lookalikes.discard(name)  # a node on its way out leaves the nodes API before its VM is gone
         if vm and name not in lookalikes:
             members[name] = Member(vm, group_name, slots.get(name) if slots else None)
-    return Membership(members, tuple(sorted(lookalikes)))
+    return members, tuple(sorted(lookalikes))
 
 
 def _matched_by_name(cluster: str, groups: Mapping[str, GroupSpec], zones: Iterable[Zone]) -> dict[str, str]:

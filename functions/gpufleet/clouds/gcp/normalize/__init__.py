@@ -1,4 +1,4 @@
-"""Small readers of Google's JSON conventions."""
+"""Turns Google's JSON into records, with no I/O. This file reads the conventions that all of it shares."""
 
 import re
 from hashlib import sha256
@@ -37,3 +37,8 @@ def accelerators(attached: list[Json] | None) -> tuple[int | None, str | None]:
     if not attached:
         return None, None
     return sum(int(a.get("acceleratorCount", 0)) for a in attached), last(attached[0].get("acceleratorType"))
+
+
+def number_of(vm_name: str) -> int | None:
+    number = vm_name.rpartition("-")[2]
+    return int(number) if number.isdecimal() else None

@@ -1,15 +1,20 @@
-"""Turns what OCI says of an instance into a node. Pure."""
+"""Finds an instance in each of OCI's listings, and turns what they say into a node."""
 
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import datetime
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.last_known import keep_supplied
-from gpufleet.clouds.oci.permissions import ATTACHMENTS, HOSTS, PRIVATE_IPS
-from gpufleet.clouds.oci.rows import Row, flat_tags, labels_of, native_state, record_id, state_of
+from gpufleet.clouds.oci.normalize import Json, flat_tags, labels_of, native_state, record_id, state_of
+from gpufleet.clouds.oci.permissions import ATTACHMENTS, FABRICS, HOSTS, INSTANCES, MAINTENANCE, PRIVATE_IPS
 from gpufleet_schemas import Cluster, Node
 from gpufleet_schemas.details.oci import OciHost, OciMaintenanceEvent, OciNode
+
+Index = dict[str, Any]
 
 GROUP = "default"
 _STATES = {
@@ -29,13 +34,80 @@ _STATES = {
 class Sightings(NamedTuple):
     """One instance in each listing; empty where a listing does not show it."""
 
-    member: Row
-    instance: Row
-    host: Row
-    events: list[Row]
-    vnic: Row
-    address: Row
+    member: Json
+    instance: Json
+    host: Json
+    events: list[Json]
+    vnic: Json
+    address: Json
     unanswered: list[Operation]
+
+
+def _by_id(resources: list[Json]) -> Index:
+    return {resource["id"]: resource for resource in resources}
+
+
+def _by_instance(hosts: list[Json]) -> Index:
+    """Where two hosts name one instance, as during a move, the occupied one has it."""
+    in_order = sorted(hosts, key=lambda host: (state_of(host) == "OCCUPIED", host["id"]))
+    return {host.get("instanceId") or "": host for host in in_order}
+
+
+def _open_events(events: list[Json]) -> Index:
+    found = defaultdict(list)
+    for _, event in sorted(_by_id(events).items()):
+        if state_of(event) not in ("SUCCEEDED", "FAILED", "CANCELED"):
+            found[event["instanceId"]].append(event)
+    return found
+
+
+def _primary_attachments(attachments: list[Json]) -> Index:
+    """Only a call per VNIC says which is primary. It is attached at launch, so it is the oldest."""
+
+    def age(resource: Json) -> tuple[datetime, int, str]:
+        return datetime.fromisoformat(resource["timeCreated"]), resource.get("nicIndex") or 0, resource["id"]
+
+    return {resource["instanceId"]: resource for resource in sorted(attachments, key=age, reverse=True)}
+
+
+def _primary_addresses(addresses: list[Json]) -> Index:
+    return {
+        resource["vnicId"]: resource
+        for resource in addresses
+        if resource.get("isPrimary") and resource.get("vnicId")
+    }
+
+
+INDEXES: dict[Operation, Callable[[list[Json]], Index]] = {
+    INSTANCES: _by_id,
+    FABRICS: _by_id,
+    HOSTS: _by_instance,
+    MAINTENANCE: _open_events,
+    ATTACHMENTS: _primary_attachments,
+    PRIVATE_IPS: _primary_addresses,
+}
+
+
+def sightings_of(
+    member: Json, found: dict[Operation, Index | None], vnic: Json | None, subnets: dict[str, Index | None]
+) -> Sightings:
+    id = member["id"]
+    instance = (found[INSTANCES] or {}).get(id) if INSTANCES in found else member
+    addresses = subnets.get(vnic.get("subnetId") or "", {}) if vnic else {}
+    unanswered = [operation for operation in (HOSTS, MAINTENANCE, ATTACHMENTS) if found[operation] is None]
+    if instance is None:  # also when it was launched after the listing
+        unanswered.append(INSTANCES)
+    if addresses is None or found[ATTACHMENTS] is None:
+        unanswered.append(PRIVATE_IPS)
+    return Sightings(
+        member=member,
+        instance=instance or {},
+        host=(found[HOSTS] or {}).get(id, {}),
+        events=(found[MAINTENANCE] or {}).get(id, []),
+        vnic=vnic or {},
+        address=addresses.get(vnic.get("vnicId") or "", {}) if vnic and addresses else {},
+        unanswered=unanswered,
+    )
 
 
 def node_record(
@@ -69,13 +141,13 @@ def node_record(
         launched_at=member.get("timeCreated"),
         details=_details(seen),
     )
-    for call in (*seen.unanswered, *_skipped(seen, known)):
-        node = keep_supplied(node, known, call)
+    for operation in (*seen.unanswered, *_skipped(seen, known)):
+        node = keep_supplied(node, known, operation)
     return _concluded(node, fabric_id)
 
 
 def _skipped(seen: Sightings, known: Node | None) -> list[Operation]:
-    """Pages are not a snapshot. A live instance keeps its host and address, so a missing row is no news."""
+    """Pages are not a snapshot. A live instance keeps its host and address, so a gap is no news."""
     if known is None:
         return []
     lost = [HOSTS] if known.physical_host_id and not seen.host else []
@@ -108,7 +180,7 @@ def _concluded(node: Node, fabric_id: str | None) -> Node:
     )
 
 
-def _purchase_option(instance: Row) -> str | None:
+def _purchase_option(instance: Json) -> str | None:
     if instance.get("preemptibleInstanceConfig"):
         return "spot"
     if instance.get("capacityReservationId"):
@@ -140,7 +212,7 @@ def _details(seen: Sightings) -> OciNode:
 _shared_host = lru_cache(maxsize=4096)(OciHost)
 
 
-def _host(host: Row) -> OciHost:
+def _host(host: Json) -> OciHost:
     return _shared_host(
         state=host.get("lifecycleState"),
         health=host.get("health"),
@@ -152,7 +224,7 @@ def _host(host: Row) -> OciHost:
     )
 
 
-def _event(event: Row) -> OciMaintenanceEvent:
+def _event(event: Json) -> OciMaintenanceEvent:
     return OciMaintenanceEvent(
         id=event["id"],
         state=event.get("lifecycleState"),

@@ -1,4 +1,4 @@
-"""Drives the adapter alone, remembering each look's records for the next as the core does."""
+"""Drives the adapter alone, remembering each read's records for the next as the core does."""
 
 from gpufleet.adapter.caller import Caller
 from gpufleet.adapter.catalogue import Catalogue
@@ -14,17 +14,17 @@ def source_of(**keys):
     return OciSource.model_validate({"cloud": "oci", "compartments": [COMPARTMENT], **keys})
 
 
-class Looker:
+class Watcher:
     def __init__(self, server, secret=..., **keys):
         self.source = OciSource.model_validate(server.source() | keys)
         self.session = CLOUD.connect(self.source, server.secret() if secret is ... else secret)
         self.reads, self.errors = {}, {}
 
     def reader(self, seconds=10):
-        self.calls = Caller(seconds)
-        return self.session.reader(self.session.scopes(self.calls)[0], self.calls, Catalogue("oci"))
+        self.caller = Caller(seconds)
+        return self.session.reader(self.session.scopes(self.caller)[0], self.caller, Catalogue("oci"))
 
-    def look(self):
+    def read(self):
         """Each cluster's last good read, by name. One at a time, so that tests can order the calls."""
         reader, reads, self.errors = self.reader(), {}, {}
         for listed in reader.list_clusters():
@@ -38,10 +38,10 @@ class Looker:
         return self.reads
 
     def members(self):
-        return {name: {node.instance_id for node in read.nodes} for name, read in self.look().items()}
+        return {name: {node.instance_id for node in read.nodes} for name, read in self.read().items()}
 
     def only_node(self):
-        (node,) = (node for read in self.look().values() for node in read.nodes)
+        (node,) = (node for read in self.read().values() for node in read.nodes)
         return node
 
     def cluster(self, id):
