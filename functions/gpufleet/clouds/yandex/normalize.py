@@ -9,8 +9,7 @@ from yandex.cloud.compute.v1.instance_pb2 import AttachedDisk, AttachedLocalDisk
 
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.interface import ClusterRead
-from gpufleet.adapter.last_known import Known
-from gpufleet.support.values import only
+from gpufleet.adapter.last_known import Known, shared_or_last
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.yandex import YandexCluster, YandexGroup, YandexNode
 
@@ -36,12 +35,7 @@ _NODE_STATES: dict[str | None, str] = {
     "DELETING": "terminating",
 }
 # A group's fields, and the members' fields that they come from.
-_SHARED_BY_MEMBERS = {
-    "machine_type": "machine_type",
-    "gpu_model": "gpu_model",
-    "gpus_per_node": "gpu_count",
-    "purchase_option": "purchase_option",
-}
+_SHARED_BY_MEMBERS = ("machine_type", "gpu_model", "gpus_per_node", "purchase_option")
 
 
 def record_id(native_id: str) -> str:
@@ -79,13 +73,7 @@ def _cluster(folder: str, raw: GpuCluster) -> Cluster:
 
 def _group(cluster: Cluster, nodes: Sequence[Node], known: Known) -> Group:
     group_id = f"{cluster.id}/{GROUP}"
-    shared: dict[str, Any] = {}
-    if nodes:
-        for field, member_field in _SHARED_BY_MEMBERS.items():
-            shared[field] = only(getattr(node, member_field) for node in nodes)
-    elif last := known.group(group_id):
-        # Only members tell what a cluster is made of, and its shortfall still needs a size in GPUs.
-        shared = {field: getattr(last, field) for field in _SHARED_BY_MEMBERS}
+    last = known.group(group_id)
     return Group(
         id=group_id,
         cloud="yandex",
@@ -96,7 +84,7 @@ def _group(cluster: Cluster, nodes: Sequence[Node], known: Known) -> Group:
         cluster_name=cluster.name,
         role="compute",
         details=YandexGroup(),
-        **shared,
+        **{field: shared_or_last(nodes, last, field) for field in _SHARED_BY_MEMBERS},
     )
 
 
