@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet import Fleet
-from gpufleet.history.compactor import compact
+from gpufleet.history.tables.compactor import compact
 from gpufleet.sync.discover import Target
 from gpufleet_sim.config_file import source_table, write_config
 from gpufleet_sim.environment import seal_this_process

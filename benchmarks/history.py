@@ -24,8 +24,8 @@ from pathlib import Path
 
 from gpufleet import Fleet
 from gpufleet.config.history import HistorySettings
-from gpufleet.history.compactor import compact
 from gpufleet.history.queries import REPORTS, History
+from gpufleet.history.tables.compactor import compact
 from gpufleet.model.head import Head
 from gpufleet.model.observation import Observation
 from gpufleet.model.scope import Scope

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
@@ -19,6 +19,7 @@ from gpufleet.inventory.status import Status, read_status
 from gpufleet.model.scope import Scope
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
+from gpufleet.support.logs import logger
 from gpufleet.support.threads import run_each
 from gpufleet.support.times import When, parse_window
 from gpufleet.support.values import did_you_mean
@@ -27,13 +28,12 @@ from gpufleet_schemas.base import in_utc
 
 if TYPE_CHECKING:
     from gpufleet.access.check import Finding
-    from gpufleet.history.compactor import Compacted
-    from gpufleet.history.queries import History
+    from gpufleet.history.queries import History, Rows
+    from gpufleet.history.tables.compactor import Compacted
     from gpufleet.sync.discover import Target
     from gpufleet.sync.engine import Engine, SyncResult
 
 Clock = Callable[[], datetime]
-Rows = list[dict[str, Any]]
 
 _PARALLEL_SCOPES = 16
 
@@ -168,30 +168,30 @@ class Fleet:
             raise BusError(f"the bus {bus.name} refused the test event: {code}")
         return event
 
-    def diff(self, before: When, after: When = "now") -> Rows:
+    def diff(self, before: When, after: When = "now") -> "Rows":
         return self.history().diff(before, after)
 
-    def find(self, text: str) -> Rows:
+    def find(self, text: str) -> "Rows":
         """A node's life, by any id, hostname or IP that it had."""
         return self.history().find(text)
 
     def report(
         self, name: str, since: When | None = None, until: When | None = None, by: Choice = None
-    ) -> Rows:
+    ) -> "Rows":
         return self.history().report(name, since, until, by or ())
 
-    def sql(self, query: str) -> Rows:
+    def sql(self, query: str) -> "Rows":
         return self.history().sql(query)
 
     def html_report(self, since: When | None = None, until: When | None = None) -> str:
         """One self-contained page."""
-        from gpufleet.history.html import render_page
+        from gpufleet.history.html.page import render_page
 
         return render_page(self.history(), *parse_window(since, until, self.now()))
 
     def compact(self, *, rebuild: bool = False) -> "Compacted":
         """Bring the history tables up to date and clean the store, as the deployed stack does by itself."""
-        from gpufleet.history.compactor import compact
+        from gpufleet.history.tables.compactor import compact
 
         return compact(self.ledger, self.config, self.now(), seconds=float("inf"), rebuild=rebuild)
 
@@ -208,11 +208,9 @@ class Fleet:
 
     def _tidy_folder(self) -> None:
         """A folder has no scheduled compactor. Its failure costs only disk space, so it fails no sync."""
-        import logging
-
-        from gpufleet.history.upkeep import after_sync
+        from gpufleet.history.tables.upkeep import after_sync
 
         try:
             after_sync(self.ledger, self.config, self.now())
         except StoreError as error:
-            logging.getLogger("gpufleet").warning("warning: the store was not compacted: %s", error)
+            logger.warning("warning: the store was not compacted: %s", error)

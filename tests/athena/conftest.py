@@ -7,7 +7,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from gpufleet.history.literals import midnight
+from gpufleet.support.times import midnight
 from gpufleet_sim.server import simulate
 from gpufleet_sim.world import World
 from tests.athena import past

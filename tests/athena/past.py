@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from gpufleet.history.compactor import compact
+from gpufleet.history.tables.compactor import compact
 
 HOURS = 70
 INTERVAL = "2h"

@@ -5,8 +5,8 @@ from datetime import date, timedelta
 
 import pytest
 
-from gpufleet.history.question import DIMENSIONS, Window
 from gpufleet.history.reports import REPORTS, report_query, views
+from gpufleet.history.reports.question import DIMENSIONS, Window
 from gpufleet.history.tables import TABLES
 from tests.infra.synth import ROOT
 

@@ -103,7 +103,8 @@ def test_history_commands_answer(two_clouds, gpufleet, world):
     assert [row["cloud"] for row in csv.DictReader(io.StringIO(report))] == ["aws", "gcp"]
     assert "UTC" in gpufleet("report", "incidents").err
     assert "tables are current" in gpufleet("compact").err
-    assert two_clouds.fleet.ledger.objects.get("tables/manifest.json").body.count(b"changes/") == 2
+    manifest = json.loads(two_clouds.fleet.ledger.objects.get("tables/manifest.json").body)
+    assert [key.partition("/")[0] for key in manifest["marks"].values()] == ["changes", "changes"]
     assert gpufleet("events", "--until", "0001-01-02").code == 0
 
 

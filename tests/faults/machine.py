@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule, run_state_machine_as_test
 
 from gpufleet.errors import StoreError
-from gpufleet.history.compactor import compact
+from gpufleet.history.tables.compactor import compact
 from tests.faults.auditor import INTERVAL, Auditor, is_record_event, name_of, records_of
 from tests.faults.fleet_changes import PICK, FleetChanges, choose
 from tests.faults.rig import CLOUDS, REFUSALS, await_stragglers

@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from gpufleet.clouds import cloud_names
-from gpufleet.history.compactor import compact
+from gpufleet.history.tables.compactor import compact
 from gpufleet_sim.http import Interrupt
 from gpufleet_sim.world import CANARY, habits_of
 from tests.faults.commands import in_this_process

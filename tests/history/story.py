@@ -10,9 +10,9 @@ import duckdb
 from gpufleet.adapter.interface import ClusterRead
 from gpufleet.config.history import HistorySettings
 from gpufleet.config.sync import Settings
-from gpufleet.history.compactor import compact
 from gpufleet.history.queries import History
 from gpufleet.history.tables import TABLES
+from gpufleet.history.tables.compactor import compact
 from gpufleet.model.observation import Observation, Unread
 from gpufleet.model.scope import Scope
 from gpufleet.reconcile import reconcile

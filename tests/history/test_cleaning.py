@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from gpufleet.errors import StoreError, UsageError
-from gpufleet.history.upkeep import PERIOD, after_sync
+from gpufleet.history.tables.upkeep import PERIOD, after_sync
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.layout import CommitName
 from gpufleet.sync.commit import write_commit
@@ -144,7 +144,8 @@ def test_upkeep_with_nothing_due_and_the_definitions_load_no_duckdb(story, site)
     script = """
 import sys
 from datetime import UTC, datetime
-from gpufleet.history import queries, reports, tables, upkeep
+from gpufleet.history import queries, reports, tables
+from gpufleet.history.tables import upkeep
 from gpufleet.config.history import HistorySettings
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects

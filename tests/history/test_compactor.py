@@ -6,8 +6,7 @@ import duckdb
 import pytest
 
 from gpufleet.errors import StoreError
-from gpufleet.history import manifest
-from gpufleet.history.tables import NODE_HISTORY, TABLES, TIME
+from gpufleet.history.tables import NODE_HISTORY, TABLES, TIME, manifest
 from tests.history.story import DAY, HOUR, START
 
 
@@ -56,7 +55,7 @@ def test_a_slow_old_run_cannot_write_over_a_later_one(story, site, pause):
 
     assert story.compact(before=before).outcome == "superseded"
     assert later[0].outcome == "current"
-    assert list(manifest.load_manifest(story.ledger.objects)[0].marks.values()) == [
+    assert list(manifest.load_manifest(story.ledger.objects)[0].compacted_through.values()) == [
         story.ledger.heads()[0].chain.change_set
     ]
     assert story.files() == story.rebuilt_files()

@@ -6,12 +6,13 @@ import shutil
 import subprocess
 from datetime import timedelta
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
 from gpufleet import Fleet
 from gpufleet.history.html import charts
-from gpufleet.history.html.markup import document, plain
+from gpufleet.history.html.markup import document, plain, tag
 from gpufleet.history.html.timeline import read_timeline
 from gpufleet_sim.config_file import write_config
 
@@ -170,3 +171,44 @@ def test_chart_labels_and_tooltips_stay_text_and_the_policy_would_stop_a_script_
     assert f"{HOSTILE} : 8 not ready" in page.texts and "img" not in page.tags
     assert any(text.startswith("</script>") and text.endswith("… (16)") for text in page.texts)
     assert "ran" not in page.texts and "Content Security Policy" in "".join(console)
+
+
+def test_pygal_still_uses_the_classes_that_the_stylesheet_colours(example):
+    fleet, since, until = example
+    steps = read_timeline(fleet.history(), since, until).fleet
+    steps[0] = steps[0]._replace(unobserved=0.5)
+    drawn = tag(
+        "body",
+        charts.readiness_chart("", steps, 500, 200),
+        charts.incidents_chart([since], steps),
+        charts.gpus_chart([("aws H100", 16, 8)]),
+    )
+    rules = re.findall(r"(?m)^(svg.*?) \{", (Path(charts.__file__).parent / "style.css").read_text())
+    selectors = [selector for rule in rules for selector in rule.split(", ")]
+    assert len(selectors) > 15
+    assert [selector for selector in selectors if not selected(drawn, selector)] == []
+
+
+def test_pygal_still_puts_tooltips_in_bars_and_shortens_labels(example):
+    fleet, since, until = example
+    incidents = charts.incidents_chart([since], read_timeline(fleet.history(), since, until).fleet)
+    gpus = charts.gpus_chart([("x" * 30, 16, 8)])
+    assert [title.text[:8] for title in selected(incidents, ".histbar title")] == ["1 opened"]
+    assert [title.text[30:] for title in selected(gpus, ".bar title")] == [": 8 ready", ": 8 not ready"]
+    assert [text.text for text in selected(gpus, ".axis.y text")] == ["x" * 23 + "… (16)"]
+
+
+def test_pygal_still_keeps_its_scripts_and_styles_where_they_are_removed():
+    chart = charts.gpus_chart([("aws H100", 16, 8)])
+    assert {element.tag for element in chart.iter()} == {"svg", "g", "rect", "path", "text", "title"}
+    assert Page(document("", chart)).is_inert and chart.get("viewBox") == "0 0 500 72"
+
+
+def selected(root, selector):
+    """The elements that a CSS selector of tags, classes and descendants finds."""
+    found = [root]
+    for step in selector.split():
+        name, *classes = step.split(".")
+        inside = (element for parent in found for element in parent.iterfind(f".//{name or '*'}"))
+        found = [each for each in dict.fromkeys(inside) if set(classes) <= set(each.get("class", "").split())]
+    return found

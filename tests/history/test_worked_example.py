@@ -4,10 +4,10 @@ from datetime import timedelta
 
 import pytest
 
-from gpufleet.history.compactor import compact
 from gpufleet.history.queries import REPORTS, History
 from gpufleet.history.reports import views
 from gpufleet.history.tables import TABLES
+from gpufleet.history.tables.compactor import compact
 
 
 @pytest.mark.parametrize("compact_at", [(), (25, 120)], ids=["never compacted", "compacted"])

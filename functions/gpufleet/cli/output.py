@@ -8,7 +8,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-Row = Mapping[str, Any]
+ValuesByColumn = Mapping[str, Any]
 
 # Control characters, and those that reorder text, could redraw a terminal.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -41,7 +41,7 @@ def as_json(value: Any, indent: int | None = None) -> str:
 
 
 def print_rows(
-    rows: Sequence[Row], format: Format, columns: Sequence[str] = (), brief: Sequence[str] = ()
+    rows: Sequence[ValuesByColumn], format: Format, columns: Sequence[str] = (), brief: Sequence[str] = ()
 ) -> None:
     """`columns` heads a CSV file even when there are no rows; `brief` picks a table's columns."""
     columns = list(rows[0]) if rows else columns
@@ -55,14 +55,14 @@ def print_rows(
         say("Nothing to show.")
 
 
-def print_csv(rows: Iterable[Row], columns: Sequence[str], header: bool = True) -> None:
+def print_csv(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bool = True) -> None:
     writer = csv.writer(sys.stdout)
     if header and columns:
         writer.writerow(map(_csv_cell, columns))
     writer.writerows([_csv_cell(row[column]) for column in columns] for row in rows)
 
 
-def print_table(rows: Sequence[Row], columns: Sequence[str], header: bool = True) -> None:
+def print_table(rows: Sequence[ValuesByColumn], columns: Sequence[str], header: bool = True) -> None:
     # Padded by hand: a table library takes seconds over ten thousand rows.
     padded = []
     for column in columns:

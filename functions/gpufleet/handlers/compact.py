@@ -5,7 +5,7 @@ from aws_lambda_powertools.utilities.typing import LambdaContext
 from gpufleet.fleet import Fleet
 from gpufleet.handlers.deployment import CAUGHT_UP, deployed_config
 from gpufleet.handlers.telemetry import count, logger, reporting_failure
-from gpufleet.history.compactor import compact
+from gpufleet.history.tables.compactor import compact
 
 # The step that is under way when these run out still has to finish.
 _SHARE_OF_TIME = 0.5

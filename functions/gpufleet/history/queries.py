@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from gpufleet.config.history import HistorySettings
 from gpufleet.errors import UsageError
-from gpufleet.history.backlog import horizon_of
-from gpufleet.history.literals import DAY, midnight, timestamp
-from gpufleet.history.manifest import Manifest, load_manifest
-from gpufleet.history.question import Window, encodable
 from gpufleet.history.reports import REPORTS, report_name, report_query, views
+from gpufleet.history.reports.question import Window, encodable
+from gpufleet.history.tables import timestamp
+from gpufleet.history.tables.manifest import Manifest, load_manifest
+from gpufleet.history.tables.uncompacted import horizon_of
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import PackedCluster, Snapshot
 from gpufleet.reconcile.diff import Difference, compare
@@ -20,11 +20,11 @@ from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.config_table import parse_duration
 from gpufleet.support.threads import run_each
-from gpufleet.support.times import DEFAULT_WINDOW, When, parse_time, parse_window
+from gpufleet.support.times import DAY, DEFAULT_WINDOW, When, midnight, parse_time, parse_window
 from gpufleet_schemas import Cluster, Group, Node
 
 if TYPE_CHECKING:
-    from gpufleet.history.reading import Reading
+    from gpufleet.history.reports.reading import Reading
 
 __all__ = ["REPORTS", "History"]
 
@@ -53,13 +53,13 @@ class History:
         """Each cluster as last known at a time, and whether it was stale then."""
         moment = parse_time(time, self._now)
         found = [
-            (head, id, rows) for head, snapshot in self._snapshots(moment) for id, rows in snapshot.items()
+            (head, id, held) for head, snapshot in self._snapshots(moment) for id, held in snapshot.items()
         ]
         verdicts = [self._stale_by_head(head, id, moment) for head, id, _ in found]
         in_gap = self._in_ended_gap(moment) if None in verdicts else set()
         return [
-            (rows, (head.scope, id) in in_gap if stale is None else stale)
-            for (head, id, rows), stale in zip(found, verdicts, strict=True)
+            (held, (head.scope, id) in in_gap if stale is None else stale)
+            for (head, id, held), stale in zip(found, verdicts, strict=True)
         ]
 
     def diff(self, t1: When, t2: When) -> Rows:
@@ -109,7 +109,7 @@ class History:
 
     @contextmanager
     def _reading(self) -> Iterator["Reading"]:
-        from gpufleet.history.reading import open_reading  # loads DuckDB
+        from gpufleet.history.reports.reading import open_reading  # loads DuckDB
 
         with open_reading(self._ledger, *self._state, self._horizon) as reading:
             yield reading
@@ -122,12 +122,12 @@ class History:
 
     def _stale_by_head(self, head: Head, cluster_id: str, moment: datetime) -> bool | None:
         """None if the cluster has been read since, so that only a gap that has ended can tell."""
-        watch = head.reads.clusters.get(cluster_id)
-        if watch is None or watch.read_at is None or moment < watch.read_at:
+        status = head.reads.clusters.get(cluster_id)
+        if status is None or status.read_at is None or moment < status.read_at:
             return None
         latest = max(moment, self._now)
-        held_until = watch.observed_until(latest) or latest
-        is_overdue = held_until <= moment and held_until < latest
+        observed_until = status.observed_until(latest) or latest
+        is_overdue = observed_until <= moment and observed_until < latest
         return is_overdue or bool(
             head.time and moment >= head.time and head.reads.is_stale(moment, cluster_id)
         )

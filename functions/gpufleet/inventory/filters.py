@@ -94,19 +94,21 @@ class Filter:
             )
         )
 
-    def narrow(self, rows: PackedCluster) -> PackedCluster | None:
+    def narrow(self, packed: PackedCluster) -> PackedCluster | None:
         """A cluster with only the nodes wanted and their groups, or None if nothing of it is."""
         if not (self.clusters or self.looks_at_members or self.states or self.owners or self.labels):
-            return rows
-        cluster = rows.cluster.record()
-        nodes = {id: row for id, row in rows.nodes.items() if self.allows(row.record(), cluster)}
+            return packed
+        cluster = packed.cluster.record()
+        nodes = {id: node for id, node in packed.nodes.items() if self.allows(node.record(), cluster)}
         used = {node.group for node in nodes.values()}
         groups = {
-            name: row
-            for name, row in rows.groups.items()
-            if name in used or self.allows(row.record(), cluster)
+            name: group
+            for name, group in packed.groups.items()
+            if name in used or self.allows(group.record(), cluster)
         }
-        return PackedCluster(rows.cluster, groups, nodes) if groups or self.allows(cluster, cluster) else None
+        return (
+            PackedCluster(packed.cluster, groups, nodes) if groups or self.allows(cluster, cluster) else None
+        )
 
     def allows_event(self, event: Event) -> bool:
         data, record = event.data, event.data.record

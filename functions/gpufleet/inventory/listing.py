@@ -29,7 +29,7 @@ R = TypeVar("R", ClusterRow, GroupRow, NodeRow)
 
 
 class ClusterView(NamedTuple):
-    rows: PackedCluster
+    packed: PackedCluster
     stale: bool
 
 
@@ -43,18 +43,18 @@ def read_scopes(ledger: Ledger, wanted: Filter) -> list[tuple[Head, Snapshot]]:
 
 def current_views(ledger: Ledger, now: datetime, wanted: Filter) -> list[ClusterView]:
     return [
-        ClusterView(rows, head.reads.is_stale(now, id))
+        ClusterView(packed, head.reads.is_stale(now, id))
         for head, snapshot in read_scopes(ledger, wanted)
-        for id, rows in snapshot.items()
+        for id, packed in snapshot.items()
     ]
 
 
 def list_clusters(views: Iterable[ClusterView], wanted: Filter) -> list[ClusterRow]:
     found = []
     for view, cluster in _wanted_clusters(views, wanted):
-        members: list[Packed[Group | Node]] = [*view.rows.groups.values(), *view.rows.nodes.values()]
+        members: list[Packed[Group | Node]] = [*view.packed.groups.values(), *view.packed.nodes.values()]
         if wanted.allows(
-            cluster, cluster, [row.record() for row in members] if wanted.looks_at_members else ()
+            cluster, cluster, [member.record() for member in members] if wanted.looks_at_members else ()
         ):
             found.append(cluster)
     return found
@@ -64,8 +64,8 @@ def list_groups(views: Iterable[ClusterView], wanted: Filter) -> list[GroupRow]:
     return [
         group
         for view, cluster in _wanted_clusters(views, wanted)
-        for name in sorted(view.rows.groups)
-        if wanted.allows(group := _parse(GroupRow, view.rows.groups[name], view.stale), cluster)
+        for name in sorted(view.packed.groups)
+        if wanted.allows(group := _parse(GroupRow, view.packed.groups[name], view.stale), cluster)
     ]
 
 
@@ -73,22 +73,23 @@ def list_nodes(views: Iterable[ClusterView], wanted: Filter) -> list[NodeRow]:
     return [
         node
         for view, cluster in _wanted_clusters(views, wanted)
-        for row in sorted(
-            view.rows.nodes.values(), key=lambda row: (row.group, len(row.name or ""), row.name or "")
+        for member in sorted(
+            view.packed.nodes.values(),
+            key=lambda member: (member.group, len(member.name or ""), member.name or ""),
         )
-        if (not wanted.states or row.state in wanted.states)
-        and wanted.allows(node := _parse(NodeRow, row, view.stale), cluster)
+        if (not wanted.states or member.state in wanted.states)
+        and wanted.allows(node := _parse(NodeRow, member, view.stale), cluster)
     ]
 
 
 def _wanted_clusters(
     views: Iterable[ClusterView], wanted: Filter
 ) -> Iterator[tuple[ClusterView, ClusterRow]]:
-    parsed = [(view, _parse(ClusterRow, view.rows.cluster, view.stale)) for view in views]
+    parsed = [(view, _parse(ClusterRow, view.packed.cluster, view.stale)) for view in views]
     parsed.sort(key=lambda pair: (pair[1].cloud, pair[1].name or "", pair[1].id))
     return ((view, cluster) for view, cluster in parsed if wanted.allows_cluster(cluster))
 
 
-def _parse(model: type[R], row: Packed[Cluster | Group | Node], stale: bool) -> R:
-    parsed = model.model_validate_json(row.line)
+def _parse(model: type[R], packed: Packed[Cluster | Group | Node], stale: bool) -> R:
+    parsed = model.model_validate_json(packed.line)
     return parsed.model_copy(update={"stale": True}) if stale else parsed

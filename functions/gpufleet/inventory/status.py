@@ -84,18 +84,18 @@ def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Calla
             continue
         cloud, shown = head.where.cloud, set()
         for id, whole in snapshot.items():
-            rows, stale = wanted.narrow(whole), head.reads.is_stale(now, id)
-            if rows is None:
+            packed, stale = wanted.narrow(whole), head.reads.is_stale(now, id)
+            if packed is None:
                 continue
             shown.add(id)
-            for node in filter(is_held, rows.nodes.values()):
+            for node in filter(is_held, packed.nodes.values()):
                 uncounted += node.gpu_count is None
                 if node.gpu_count:
                     held[cloud, node.gpu_model or ""].append(node)
-            broken += _broken(cloud, rows, stale)
-            short += (group for group in _short(head, whole, stale) if group.group in rows.groups)
+            broken += _broken(cloud, packed, stale)
+            short += (group for group in _short(head, whole, stale) if group.group in packed.groups)
         incidents += sum(open.cluster_id in shown for open in head.health.incidents)
-        nodes = sum(len(rows.nodes) for rows in snapshot.values())
+        nodes = sum(len(packed.nodes) for packed in snapshot.values())
         scopes.append(_scope_status(head, now, len(snapshot), nodes, configured(head.where)))
     gpus = [
         GpuTotal(
@@ -120,10 +120,10 @@ def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Calla
     )
 
 
-def _broken(cloud: str, rows: PackedCluster, stale: bool) -> Iterator[Broken]:
-    broken = partial(Broken, cloud=cloud, cluster_name=rows.cluster.name, stale=stale)
-    failed = [rows.cluster.record()] if rows.cluster.state == "failed" else []
-    nodes = [node.record() for node in rows.nodes.values() if node.state == "failed"]
+def _broken(cloud: str, packed: PackedCluster, stale: bool) -> Iterator[Broken]:
+    broken = partial(Broken, cloud=cloud, cluster_name=packed.cluster.name, stale=stale)
+    failed = [packed.cluster.record()] if packed.cluster.state == "failed" else []
+    nodes = [node.record() for node in packed.nodes.values() if node.state == "failed"]
     for cluster in failed:
         yield broken(record_type="cluster", id=cluster.id, name=cluster.name, reason=cluster.state_reason)
     for node in nodes:
@@ -132,17 +132,17 @@ def _broken(cloud: str, rows: PackedCluster, stale: bool) -> Iterator[Broken]:
         )
 
 
-def _short(head: Head, rows: PackedCluster, stale: bool) -> Iterator[Short]:
-    ready = Counter(node.group for node in rows.nodes.values() if node.state == "ready")
+def _short(head: Head, packed: PackedCluster, stale: bool) -> Iterator[Short]:
+    ready = Counter(node.group for node in packed.nodes.values() if node.state == "ready")
     alerting = {alert.subject for alert in head.health.alerts if alert.name == "group.short"}
-    for name, group in rows.groups.items():
+    for name, group in packed.groups.items():
         if ready[name] < (group.desired_nodes or 0) and "terminating" not in (
-            rows.cluster.state,
+            packed.cluster.state,
             group.state,
         ):
             yield Short(
                 cloud=head.where.cloud,
-                cluster_name=rows.cluster.name,
+                cluster_name=packed.cluster.name,
                 group=name,
                 ready_nodes=ready[name],
                 desired_nodes=group.desired_nodes or 0,

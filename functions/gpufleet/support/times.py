@@ -1,4 +1,4 @@
-"""Times as people type them."""
+"""Times as people type them, and UTC days."""
 
 import re
 from datetime import UTC, date, datetime, timedelta
@@ -9,7 +9,8 @@ from gpufleet_schemas.base import in_utc
 
 When = datetime | date | str
 
-DEFAULT_WINDOW = timedelta(days=30)
+DAY = timedelta(days=1)
+DEFAULT_WINDOW = 30 * DAY
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 
 
@@ -45,3 +46,12 @@ def parse_window(since: When | None, until: When | None, now: datetime) -> tuple
             f"the window starts at {start:%Y-%m-%d %H:%M} UTC, after its end at {end:%Y-%m-%d %H:%M} UTC"
         )
     return start, end
+
+
+def midnight(day: date) -> datetime:
+    return datetime(day.year, day.month, day.day, tzinfo=UTC)
+
+
+def days_between(first: date, last: date) -> list[date]:
+    """Both ends included."""
+    return [first + DAY * n for n in range((last - first).days + 1)]

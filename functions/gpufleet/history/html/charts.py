@@ -13,7 +13,7 @@ from pygal.style import Style
 from pygal.util import truncate
 
 from gpufleet.history.html.timeline import Grid, Step
-from gpufleet.history.literals import DAY
+from gpufleet.support.times import DAY
 
 WIDE, NARROW = 1040, 500
 """In pixels, at the page's full width."""

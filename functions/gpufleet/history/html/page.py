@@ -1,26 +1,41 @@
 """The page's sections. Each shows a bounded number of rows, so its size does not follow the fleet's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from gpufleet.history.html import charts
-from gpufleet.history.html.facts import Facts, read_facts
 from gpufleet.history.html.markup import document, plain, tag
-from gpufleet.history.html.timeline import Timeline
-from gpufleet.history.queries import History
+from gpufleet.history.html.timeline import Timeline, read_timeline
+from gpufleet.history.queries import History, Rows
+from gpufleet.history.reports.figures import HELD
+from gpufleet.history.tables import text, timestamp
+from gpufleet.support.threads import run_each
 
+_PARALLEL_QUERIES = 3
 _MAX_ROWS = 10
 _UNKNOWN = "n/a"
 _GAP_KEYS = {"unseen": "Not observed", "partly": "Partly observed"}
+
+
+class Facts(NamedTuple):
+    """All that the page shows."""
+
+    hours: dict[str, Any]
+    shortfall: dict[str, Any]
+    reliability: dict[str, Any]
+    hours_by_model: Rows
+    gpus_at_end: Rows
+    incidents: Rows
+    timeline: Timeline
 
 
 def render_page(history: History, since: datetime, until: datetime) -> str:
     """Times are in UTC."""
     window = f"{_time(since)} to {_time(until)} UTC"
     header = tag("header", tag("h1", "GPU fleet report"), tag("p", window))
-    if facts := read_facts(history, since, until):
+    if facts := _read_facts(history, since, until):
         sections = [_headlines(facts), _readiness(facts.timeline), _models(facts), _incidents(facts)]
     else:
         advice = "Choose another window, or sync the fleet first."
@@ -33,6 +48,29 @@ def render_page(history: History, since: datetime, until: datetime) -> str:
         "the figures count the rest as neither up nor down. All times are UTC.",
     )
     return document(f"GPU fleet report, {window}", header, tag("main", *sections), footer)
+
+
+def _read_facts(history: History, since: datetime, until: datetime) -> Facts | None:
+    """None if no cluster was observed in the window."""
+    [hours] = history.report("gpu-hours", since, until)
+    if not hours["coverage"]:
+        return None
+    [newest] = history.sql("SELECT max(as_of) AS time FROM scopes")
+    end = min(until, newest["time"])
+    gpus = f"""SELECT cloud, gpu_model, sum(gpu_count) AS held,
+            sum(CASE WHEN state = 'ready' THEN gpu_count ELSE 0 END) AS ready
+        FROM node_history WHERE dt = {text(end.date())} AND {HELD} AND gpu_count > 0
+            AND valid_from <= {timestamp(end)} AND {timestamp(end)} < valid_to
+        GROUP BY ALL ORDER BY held DESC, cloud, gpu_model"""
+    readers: list[Callable[[], Any]] = [
+        lambda: history.report("shortfall", since, until)[0],
+        lambda: history.report("reliability", since, until)[0],
+        lambda: history.report("gpu-hours", since, until, ["cloud", "gpu_model"]),
+        lambda: history.sql(gpus, end.date(), end.date()),
+        lambda: history.report("incidents", since, until),
+        lambda: read_timeline(history, since, end),
+    ]
+    return Facts(hours, *run_each(lambda read: read(), readers, _PARALLEL_QUERIES))
 
 
 def _headlines(facts: Facts) -> Element:

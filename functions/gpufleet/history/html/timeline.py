@@ -11,10 +11,11 @@ from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
-from gpufleet.history.figures import readiness
-from gpufleet.history.literals import DAY, timestamp
 from gpufleet.history.queries import History, Rows
-from gpufleet.history.question import Question, Window
+from gpufleet.history.reports.figures import readiness
+from gpufleet.history.reports.question import Question, Window
+from gpufleet.history.tables import timestamp
+from gpufleet.support.times import DAY
 
 _MAX_STEPS = 480
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -9,12 +9,12 @@ from typing import Any
 import duckdb
 
 from gpufleet.errors import UsageError
-from gpufleet.history.backlog import Backlog
-from gpufleet.history.database import Database, open_database
-from gpufleet.history.manifest import Manifest
-from gpufleet.history.merge import Merge
 from gpufleet.history.reports import Query
 from gpufleet.history.tables import TABLES
+from gpufleet.history.tables.database import Database, open_database
+from gpufleet.history.tables.manifest import Manifest
+from gpufleet.history.tables.merge import Merge
+from gpufleet.history.tables.uncompacted import Uncompacted
 from gpufleet.model.head import Head
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.values import did_you_mean
@@ -58,12 +58,12 @@ class Reading:
 def open_reading(
     ledger: Ledger, manifest: Manifest, heads: list[Head], horizon: datetime
 ) -> Iterator[Reading]:
-    """The manifest must have been read before the heads, or its marks could be ahead of them."""
+    """The manifest must have been read before the heads, or it could be ahead of them."""
     with open_database(ledger.objects) as database:
         # Athena's returns the value, and DuckDB's own a list.
         database.connection.execute("CREATE MACRO element_at(items, key) AS items[key]")
-        backlog = Backlog(ledger, manifest, heads, database.scratch, horizon)
-        yield Reading(database, Merge(database, manifest, backlog, horizon.date()))
+        uncompacted = Uncompacted(ledger, manifest, heads, database.scratch, horizon)
+        yield Reading(database, Merge(database, manifest, uncompacted, horizon.date()))
 
 
 def _words(sql: str) -> set[str]:

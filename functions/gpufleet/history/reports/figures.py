@@ -6,7 +6,7 @@ So a weighted sum never covers time that was not observed (guarantee 7).
 
 from collections.abc import Iterable, Sequence
 
-from gpufleet.history.question import Question
+from gpufleet.history.reports.question import Question
 
 HELD = "(state IN ('ready', 'maintenance', 'failed') OR (state = 'provisioning' AND instance_id IS NOT NULL))"
 NULL = "NULL"
@@ -171,7 +171,7 @@ def _totals(q: Question, tables: str, parts: Sequence[Part], columns: str) -> st
         f"m.scope, m.cluster_id FROM {source}"
         for keys, measures, source in parts
     )
-    # Fractions of a GPU leave dust where a gap cancels a span.
+    # With fractional GPUs, a gap that cancels a span leaves a rounding error instead of zero.
     total = "CASE WHEN abs(sum({0})) < 1e-6 THEN 0 ELSE sum({0}) END AS {0}"
     keys, day = _listed(q.keys), ", day" * ("day" in q.by)
     same_day = f"AND w.day = p.{q.keys[q.by.index('day')]}" if day else ""

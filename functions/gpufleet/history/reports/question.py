@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from gpufleet.config.history import Rate
 from gpufleet.errors import UsageError
-from gpufleet.history.literals import text, timestamp
-from gpufleet.history.tables import PARTITION
+from gpufleet.history.tables import PARTITION, text, timestamp
 from gpufleet.support.values import did_you_mean
 
 CLUSTER_DIMENSIONS = ("cloud", "account", "region", "cluster", "day")

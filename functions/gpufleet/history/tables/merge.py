@@ -1,18 +1,18 @@
-"""Each table as DuckDB SQL: its stored rows, brought up to date with a backlog.
+"""Each table as DuckDB SQL: its stored rows, brought up to date with what is uncompacted.
 
 The compactor writes these results and a query reads them, so both see the same tables. Stored rows from
-beyond the manifest's marks are dropped and made again, which makes merging safe to repeat.
+beyond the manifest's `compacted_through` are dropped and made again, which makes merging safe to repeat.
 """
 
 from collections.abc import Sequence
 from datetime import date
 
 from gpufleet.history import tables
-from gpufleet.history.backlog import MARKS, STALE, Backlog
-from gpufleet.history.database import Database, path_literal
-from gpufleet.history.literals import DAY, days_between, midnight, text, timestamp
-from gpufleet.history.manifest import Manifest
-from gpufleet.history.tables import INTEGER, JSON, PARTITION, TEXT, TIME, Columns, Table
+from gpufleet.history.tables import INTEGER, JSON, PARTITION, TEXT, TIME, Columns, Table, text, timestamp
+from gpufleet.history.tables.database import Database, path_literal
+from gpufleet.history.tables.manifest import Manifest
+from gpufleet.history.tables.uncompacted import COMPACTED_THROUGH, STALE, Uncompacted
+from gpufleet.support.times import DAY, days_between, midnight
 
 _FOREVER = "TIMESTAMP '9999-12-31'"
 _HISTORY_BEHIND = {
@@ -24,17 +24,19 @@ _HISTORY_BEHIND = {
 
 
 class Merge:
-    def __init__(self, database: Database, manifest: Manifest, backlog: Backlog, last_day: date) -> None:
-        self._database, self._manifest, self._backlog = database, manifest, backlog
+    def __init__(
+        self, database: Database, manifest: Manifest, uncompacted: Uncompacted, last_day: date
+    ) -> None:
+        self._database, self._manifest, self._uncompacted = database, manifest, uncompacted
         self._loaded: set[str] = set()
-        last_day = max(last_day, manifest.last_day or last_day, backlog.kept_from or last_day)
-        first_day = min([manifest.first_day or last_day, *backlog.first_days.values()])
-        self.days = days_between(max(first_day, backlog.kept_from or first_day), last_day)
+        last_day = max(last_day, manifest.last_day or last_day, uncompacted.kept_from or last_day)
+        first_day = min([manifest.first_day or last_day, *uncompacted.first_days.values()])
+        self.days = days_between(max(first_day, uncompacted.kept_from or first_day), last_day)
         """Every day that the tables have once merged."""
-        self._floor = timestamp(midnight(backlog.kept_from or date.min))
+        self._floor = timestamp(midnight(uncompacted.kept_from or date.min))
 
     def changed_days(self, table: Table) -> list[date]:
-        since = self._backlog.first_days.get(table.name, date.max)
+        since = self._uncompacted.first_days.get(table.name, date.max)
         return [day for day in self.days if day >= since or not self._manifest.has_day(day)]
 
     def select(self, table: Table, days: Sequence[date] | None = None) -> str:
@@ -124,7 +126,9 @@ class Merge:
     def _gaps(self) -> str:
         stored, new = self._stored(tables.GAPS), self._new(tables.GAPS)
         parts = [self._compacted(stored), f"FROM {new}"]
-        if not self._backlog.is_whole:  # the heads are far ahead, so what was open stays open until it ends
+        if (
+            not self._uncompacted.is_whole
+        ):  # the heads are far ahead, so what was open stays open until it ends
             parts.append(
                 f"""SELECT s.* FROM {stored} s ANTI JOIN {new} n
                 ON n.scope = s.scope AND n.cluster_id IS NOT DISTINCT FROM s.cluster_id
@@ -140,7 +144,7 @@ class Merge:
             f"FROM {self._stored(table)} WHERE known_from > {self._floor}",
             f"FROM {self._new(table)} WHERE coalesce(known_from, {_FOREVER}) > {self._floor}",
         ]
-        if self._backlog.kept_from == self.days[0]:
+        if self._uncompacted.kept_from == self.days[0]:
             parts.append(
                 f"""SELECT scope, cloud, account, region, id AS cluster_id, name AS cluster_name,
                     valid_from AS known_from
@@ -153,8 +157,8 @@ class Merge:
         return f"FROM {self._new(tables.SCOPES)}"
 
     def _compacted(self, rows: str) -> str:
-        marks = self._load(MARKS, {"scope": TEXT, "change_set": INTEGER})
-        return f"""SELECT r.* FROM {rows} r JOIN {marks} m
+        through = self._load(COMPACTED_THROUGH, {"scope": TEXT, "change_set": INTEGER})
+        return f"""SELECT r.* FROM {rows} r JOIN {through} m
             ON m.scope = r.scope AND r.change_set <= m.change_set"""
 
     def _stored(self, table: Table) -> str:
@@ -172,9 +176,9 @@ class Merge:
         return self._load(table.name, table.columns)
 
     def _load(self, name: str, columns: Columns) -> str:
-        """The name of a table that holds one of the backlog's files."""
+        """The name of a table that holds one file of uncompacted rows."""
         if name not in self._loaded:
-            rows, file = _nothing(columns), self._backlog.file(name)
+            rows, file = _nothing(columns), self._uncompacted.file(name)
             if file.exists():
                 types = ", ".join(f"{text(column)}: {text(type.duckdb)}" for column, type in columns.items())
                 forms = {TIME: """date_trunc('millisecond', "{}")""", JSON: 'CAST("{}" AS VARCHAR)'}
@@ -183,10 +187,10 @@ class Merge:
                     {path_literal(file)}, format = 'newline_delimited', columns = {{{types}}},
                     hive_partitioning = false)"""
             self._database.connection.execute(
-                f"CREATE SCHEMA IF NOT EXISTS backlog; CREATE TABLE backlog.{name} AS {rows}"
+                f"CREATE SCHEMA IF NOT EXISTS uncompacted; CREATE TABLE uncompacted.{name} AS {rows}"
             )
             self._loaded.add(name)
-        return f"backlog.{name}"
+        return f"uncompacted.{name}"
 
 
 def _names(table: Table) -> str:

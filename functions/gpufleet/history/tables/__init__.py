@@ -139,3 +139,12 @@ TABLES = {
     table.name: table
     for table in (CLUSTERS, GROUPS, NODES, *HISTORY_OF.values(), EVENTS, INCIDENTS, GAPS, BASELINES, SCOPES)
 }
+
+
+def text(value: object) -> str:
+    """An SQL literal. Athena and DuckDB read it alike, as they do `timestamp`'s."""
+    return "'" + str(value).replace("'", "''") + "'"
+
+
+def timestamp(moment: datetime) -> str:
+    return f"TIMESTAMP '{moment.replace(tzinfo=None).isoformat(' ', 'milliseconds')}'"

@@ -4,7 +4,7 @@ Athena needs each object at a fixed key, so runs that overlap are fenced:
 1. A run claims the manifest, and only then reads the heads, so a later claim never has older data.
 2. To replace an object it reads the object's version, checks that the claim is still its own, and swaps over
    that version. So a run that has lost its claim cannot write over its successor.
-3. It moves the manifest's marks last. After a crash, the next run starts from the old ones.
+3. It moves the manifest's `compacted_through` last. After a crash, the next run starts from the old value.
 """
 
 import os
@@ -16,16 +16,16 @@ from typing import Any, Literal, NamedTuple
 from gpufleet.config.history import HistorySettings
 from gpufleet.errors import StoreError
 from gpufleet.history import tables
-from gpufleet.history.backlog import Backlog, horizon_of
-from gpufleet.history.cleaning import clean
-from gpufleet.history.database import Database, open_database
-from gpufleet.history.literals import DAY, midnight, text
-from gpufleet.history.manifest import Manifest, load_manifest
-from gpufleet.history.merge import Merge
-from gpufleet.history.tables import TABLES, TIME, Table
+from gpufleet.history.tables import TABLES, TIME, Table, text
+from gpufleet.history.tables.cleaning import clean
+from gpufleet.history.tables.database import Database, open_database
+from gpufleet.history.tables.manifest import Manifest, load_manifest
+from gpufleet.history.tables.merge import Merge
+from gpufleet.history.tables.uncompacted import Uncompacted, horizon_of
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import Ledger
+from gpufleet.support.times import DAY, midnight
 
 _ATTEMPTS = 4
 _MAX_STEP_DAYS = 32
@@ -111,20 +111,25 @@ class _Run:
         """Merge everything up to the end of a day, or without one, all there is."""
         through = midnight(last_day + DAY) - timedelta.resolution if last_day else None
         with open_database(self._objects, memory_limit=_MEMORY) as database:
-            backlog = Backlog(self._ledger, self.manifest, heads, database.scratch, horizon, through)
-            if last_day and backlog.kept_from and backlog.kept_from > last_day:
-                # A rebuild has come upon a cut, and must take in every scope's changes up to there.
-                self.save(kept_from=backlog.kept_from)
+            uncompacted = Uncompacted(self._ledger, self.manifest, heads, database.scratch, horizon, through)
+            if last_day and uncompacted.kept_from and uncompacted.kept_from > last_day:
+                # A rebuild has met a retention boundary, and must take in every scope's changes up to it.
+                self.save(kept_from=uncompacted.kept_from)
                 return last_day
-            merge = Merge(database, self.manifest, backlog, last_day or horizon.date())
+            merge = Merge(database, self.manifest, uncompacted, last_day or horizon.date())
             for table in TABLES.values():  # `scopes` comes last, as it tells Athena's views how far to read
                 if table.daily:
                     for day in merge.changed_days(table):
                         self._write(database, table, table.key(day), merge.select(table, [day]))
-                elif backlog.is_whole or table not in _ALWAYS_CURRENT:
+                elif uncompacted.is_whole or table not in _ALWAYS_CURRENT:
                     self._write(database, table, table.key(), merge.select(table))
         days = merge.days
-        self.save(marks=backlog.marks, first_day=days[0], last_day=days[-1], kept_from=backlog.kept_from)
+        self.save(
+            compacted_through=uncompacted.compacted_through,
+            first_day=days[0],
+            last_day=days[-1],
+            kept_from=uncompacted.kept_from,
+        )
         return days[-1]
 
     def _write(self, database: Database, table: Table, key: str, rows: str) -> None:

@@ -13,8 +13,8 @@ from uuid import UUID
 import duckdb
 
 from gpufleet.errors import StoreError
-from gpufleet.history.literals import text
-from gpufleet.history.manifest import rebuild_advice
+from gpufleet.history.tables import text
+from gpufleet.history.tables.manifest import rebuild_advice
 from gpufleet.store.folder import FolderObjects
 from gpufleet.store.objects import Objects
 from gpufleet.support.threads import run_each

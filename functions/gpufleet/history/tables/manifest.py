@@ -1,7 +1,7 @@
 """How far the tables have come: the commit point of a compaction.
 
 Every table object holds at least what the manifest says. One that holds more, after a crash, does no harm,
-because merging starts again from the manifest's marks.
+because merging starts again from `compacted_through`.
 """
 
 from datetime import date
@@ -26,7 +26,7 @@ class Manifest(Versioned):
     """The only compaction that may write."""
     finished_at: Time | None = None
     """When a compaction last caught up and cleaned."""
-    marks: dict[str, str] = Field(default_factory=dict)
+    compacted_through: dict[str, str] = Field(default_factory=dict, alias="marks")
     """The key of each scope's last compacted change set."""
     first_day: date | None = None
     last_day: date | None = None
@@ -43,7 +43,7 @@ class Manifest(Versioned):
         return Manifest(format=FORMAT, columns=_digest(), kept_from=self.kept_from)
 
     def save(self, objects: Objects, version: str | None) -> str | None:
-        return objects.swap(KEY, self.model_dump_json().encode(), version)
+        return objects.swap(KEY, self.model_dump_json(by_alias=True).encode(), version)
 
 
 def load_manifest(objects: Objects) -> tuple[Manifest, str | None]:

@@ -1,7 +1,7 @@
 """The SQL of the reports and views that list things. One text runs on both Athena and DuckDB."""
 
-from gpufleet.history.figures import HELD, HOUR, opened, readiness
-from gpufleet.history.question import Question
+from gpufleet.history.reports.figures import HELD, HOUR, opened, readiness
+from gpufleet.history.reports.question import Question
 
 
 def incidents(q: Question) -> str:

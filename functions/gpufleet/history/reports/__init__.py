@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gpufleet.config.history import Rate
 from gpufleet.errors import UsageError
-from gpufleet.history import figures, listings
-from gpufleet.history.question import Question, Window, parse_dimensions
+from gpufleet.history.reports import figures, listings
+from gpufleet.history.reports.question import Question, Window, parse_dimensions
 from gpufleet.history.tables import FLAG, INTEGER, LABELS, NUMBER, TEXT, TIME, Columns, Type
 from gpufleet.support.values import did_you_mean
 

@@ -1,9 +1,9 @@
-"""A folder has no scheduled compactor, so syncs take turns at it. Queries never wait for one."""
+"""A folder has no scheduled compactor, so a sync compacts it now and then. Queries never wait for one."""
 
 from datetime import datetime, timedelta
 
 from gpufleet.config.history import HistorySettings
-from gpufleet.history.manifest import load_manifest
+from gpufleet.history.tables.manifest import load_manifest
 from gpufleet.store.ledger import Ledger
 
 PERIOD = timedelta(hours=6)
@@ -14,8 +14,10 @@ def after_sync(ledger: Ledger, settings: HistorySettings, now: datetime) -> None
     """Compact and clean if that is due, which costs one small read to learn. May raise `StoreError`."""
     manifest, version = load_manifest(ledger.objects)
     if version is None:
-        manifest.model_copy(update={"finished_at": now}).save(ledger.objects, None)  # starts the clock
+        manifest.model_copy(update={"finished_at": now}).save(
+            ledger.objects, None
+        )  # The first period starts now.
     elif manifest.finished_at is None or abs(now - manifest.finished_at) >= PERIOD:
-        from gpufleet.history.compactor import compact
+        from gpufleet.history.tables.compactor import compact
 
         compact(ledger, settings, now, seconds=_SECONDS)

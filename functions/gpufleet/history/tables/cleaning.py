@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
 from itertools import groupby
 
-from gpufleet.history.literals import DAY, midnight
-from gpufleet.history.manifest import Manifest
 from gpufleet.history.tables import TABLES
+from gpufleet.history.tables.manifest import Manifest
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader, RetentionBoundary
@@ -20,6 +19,7 @@ from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key,
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Objects
 from gpufleet.support.threads import run_each
+from gpufleet.support.times import DAY, midnight
 
 _PARALLEL_SCOPES = 8
 
@@ -37,7 +37,9 @@ def clean(
         chain = ChainReader(ledger, head)
         doomed, swept[head.scope] = _surplus(chain, swept.get(head.scope, 0), now)
         if manifest.kept_from:
-            doomed |= _expired(chain, midnight(manifest.kept_from), manifest.marks.get(head.scope))
+            doomed |= _expired(
+                chain, midnight(manifest.kept_from), manifest.compacted_through.get(head.scope)
+            )
         doomed -= {head.chain.snapshot, head.chain.baseline, head.chain.change_set}
         ledger.objects.delete(sorted(doomed))
         return len(doomed)
@@ -53,7 +55,8 @@ def clean(
 def _surplus(chain: ChainReader, swept: int, now: datetime) -> tuple[set[str], int]:
     """Orphans and thinned snapshots, and the sequence up to which the scope need not be listed again."""
     head, snapshots = chain.head, chain.listed(SNAPSHOTS)
-    # A day that was thinned and has several again may have got an orphan from a very slow sync.
+    # A very slow sync can leave an orphan in a day that is already swept, so a day that has several
+    # snapshots is always looked at again.
     crowded = [snapshots[key].sequence for day in _by_day(snapshots, head) if len(day) > 1 for key in day]
     first = min([swept + 1, *crowded])
     changes = chain.listed(CHANGES, first)

@@ -1,6 +1,6 @@
-"""What the tables lack: the change sets after the manifest's marks, and what the heads say now.
+"""What the tables lack: the change sets after those that are compacted, and what the heads say now.
 
-Rows go to JSON Lines files, one for each table, so that memory does not grow with the backlog.
+Rows go to JSON Lines files, one for each table, so that memory does not grow with their number.
 """
 
 import threading
@@ -12,8 +12,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from gpufleet.errors import StoreError
-from gpufleet.history.manifest import Manifest, rebuild_advice
 from gpufleet.history.tables import BASELINES, EVENTS, GAPS, HISTORY_OF, INCIDENTS, SCOPES
+from gpufleet.history.tables.manifest import Manifest, rebuild_advice
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader
@@ -22,11 +22,11 @@ from gpufleet.store.ledger import Ledger
 from gpufleet.support.threads import run_each
 from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
 
-MARKS = "marks"
+COMPACTED_THROUGH = "compacted_through"
 STALE = "stale"
 _PARALLEL_SCOPES = 4
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+_FiledRows = Iterator[tuple[str, dict[str, Any]]]
 """Each row with the name of its file."""
 
 
@@ -35,7 +35,7 @@ def horizon_of(heads: Iterable[Head], now: datetime) -> datetime:
     return max([now, *(head.time for head in heads if head.time)])
 
 
-class Backlog:
+class Uncompacted:
     def __init__(
         self,
         ledger: Ledger,
@@ -47,14 +47,17 @@ class Backlog:
     ) -> None:
         """`through` leaves later change sets for another time."""
         self.horizon, self.is_whole = horizon, through is None
-        self.marks = dict(manifest.marks)
-        """The marks once this is merged."""
+        self.compacted_through = dict(manifest.compacted_through)
+        """The key of each scope's last change set once this is merged."""
         self.kept_from = manifest.kept_from
         self.first_days: dict[str, date] = {}
         """For each table that has new rows, the day of the earliest."""
         self._ledger, self._folder, self._through = ledger, folder, through or horizon
         self._lock = threading.Lock()
-        self._write((MARKS, {"scope": s, "change_set": sequence_of(key)}) for s, key in self.marks.items())
+        self._write(
+            (COMPACTED_THROUGH, {"scope": s, "change_set": sequence_of(key)})
+            for s, key in self.compacted_through.items()
+        )
         run_each(self._read_scope, heads, _PARALLEL_SCOPES)
         if self.is_whole:
             self._write(row for head in heads for row in _head_rows(head, horizon))
@@ -65,21 +68,21 @@ class Backlog:
 
     def _read_scope(self, head: Head) -> None:
         chain = ChainReader(self._ledger, head)
-        mark = self.marks.get(head.scope) or self._start_at_boundary(chain)
+        compacted = self.compacted_through.get(head.scope) or self._start_at_boundary(chain)
         newest, reached = None, None
-        for change_set in chain.through(self._through, after=sequence_of(mark)):
+        for change_set in chain.through(self._through, after=sequence_of(compacted)):
             header = change_set.header
             newest, reached = newest or change_set.key, header.parent
             if header.baseline:
                 self._write(self._baseline_rows(header, header.time), header.time)
             self._write(_change_rows(head, change_set), header.time)
-        if (newest and reached != mark) or (
-            head.chain.sequence <= sequence_of(mark) and head.chain.change_set != mark
+        if (newest and reached != compacted) or (
+            head.chain.sequence <= sequence_of(compacted) and head.chain.change_set != compacted
         ):
             advice = rebuild_advice(self._ledger.objects)
             raise StoreError(f"the tables hold another history of {head.scope} than its head does. {advice}")
-        if latest := newest or mark:
-            self.marks[head.scope] = latest
+        if latest := newest or compacted:
+            self.compacted_through[head.scope] = latest
 
     def _start_at_boundary(self, chain: ChainReader) -> str | None:
         """The snapshot at the retention boundary, if there is one, stands in for the baseline."""
@@ -92,7 +95,7 @@ class Backlog:
             self.kept_from = max(self.kept_from or date.min, boundary.since.date())
         return boundary.change_set
 
-    def _baseline_rows(self, header: ChangeSetHeader, time: datetime) -> Rows:
+    def _baseline_rows(self, header: ChangeSetHeader, time: datetime) -> _FiledRows:
         lines = self._ledger.snapshot_lines(header.snapshot)[1] if header.snapshot else []
         version = {"scope": header.scope, "change_set": header.sequence, "changed_at": time}
         for record in map(from_json, lines):
@@ -113,7 +116,7 @@ class Backlog:
                     self.first_days[name] = min(self.first_days.get(name, date.max), time.date())
 
 
-def _change_rows(head: Head, change_set: ChangeSet) -> Rows:
+def _change_rows(head: Head, change_set: ChangeSet) -> _FiledRows:
     header = change_set.header
     origin = {"scope": header.scope, "change_set": header.sequence}
     told: dict[str | None, dict[str, Any]] = {}
@@ -154,19 +157,26 @@ def _lost_machine(data: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _head_rows(head: Head, horizon: datetime) -> Rows:
+def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
     scope = {"scope": head.scope}
     state = {"synced_at": head.time, "complete_at": head.reads.complete_at, "retired": head.retired}
     error = "; ".join(head.reads.errors) or None
     yield SCOPES.name, scope | head.where._asdict() | state | {"error": error, "as_of": horizon}
-    for cluster_id, watch in (
+    for cluster_id, status in (
         [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items()]
     ):
         # Until the next read comes, the last is sure to hold for only one interval.
-        if watch.read_at and (start := watch.read_at + timedelta(seconds=watch.interval_seconds)) < horizon:
+        if (
+            status.read_at
+            and (start := status.read_at + timedelta(seconds=status.interval_seconds)) < horizon
+        ):
             yield GAPS.name, scope | {"cluster_id": cluster_id, "started_at": start}
-        if cluster_id and not watch.read_at:
-            names = {"cluster_id": cluster_id, "cluster_name": watch.name, "listed_from": watch.failing_since}
+        if cluster_id and not status.read_at:
+            names = {
+                "cluster_id": cluster_id,
+                "cluster_name": status.name,
+                "listed_from": status.failing_since,
+            }
             yield BASELINES.name, scope | head.where._asdict() | names
         if cluster_id and head.reads.is_stale(horizon, cluster_id):
             yield STALE, scope | {"cluster_id": cluster_id}
