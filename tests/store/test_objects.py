@@ -1,5 +1,7 @@
 """One contract for a folder, for moto's S3 and for the simulator's."""
 
+import traceback
+
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
@@ -7,6 +9,7 @@ from moto.server import ThreadedMotoServer
 from gpufleet.errors import StoreError
 from gpufleet.store.objects import open_objects
 from gpufleet.support.threads import run_each
+from gpufleet_sim.world import CANARY
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +64,11 @@ def test_of_many_writers_to_a_folder_one_wins(tmp_path):
 def test_a_missing_bucket_is_not_a_missing_key(backplane):
     with pytest.raises(StoreError, match="Create the bucket"):
         open_objects("s3://mistyped").get("head")
+
+
+def test_s3_is_opened_on_first_use_and_its_errors_do_not_quote_boto3(backplane, monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", CANARY)
+    objects = open_objects("s3://fleet-bucket")
+    with pytest.raises(StoreError, match=r"cannot open s3://fleet-bucket/: the AWS profile") as error:
+        objects.get("head")
+    assert CANARY not in "".join(traceback.format_exception(error.value))

@@ -1,14 +1,15 @@
 """Objects in S3, with its conditional writes."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 
 from gpufleet.errors import StoreError
 from gpufleet.store.objects import Entry, Objects, Stored, bucket_and_prefix
-from gpufleet.support.aws import own_client
+from gpufleet.support.aws import aws_errors, explain, own_client
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -25,8 +26,8 @@ _DELETE_BATCH = 1000
 class S3Objects(Objects):
     def __init__(self, url: str) -> None:
         self._bucket, self._prefix = bucket_and_prefix(url)
-        with self._explained("open", ""):
-            self._s3: S3Client = own_client("s3")
+        self._client: S3Client | None = None
+        self._opening = threading.Lock()
 
     def get(self, key: str) -> Stored | None:
         with self._explained("read", key):
@@ -84,15 +85,22 @@ class S3Objects(Objects):
     def address(self, key: str) -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}"
 
+    @property
+    def _s3(self) -> "S3Client":
+        """Built on first use, and only once however many threads ask."""
+        with self._opening:
+            if self._client is None:
+                with self._explained("open", ""):
+                    self._client = own_client("s3")
+            return self._client
+
     @contextmanager
     def _explained(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
-        except (BotoCoreError, ClientError) as error:
+        except aws_errors() as error:
             advice = _ADVICE.get(_code(error), "") if isinstance(error, ClientError) else ""
-            raise StoreError(
-                f"cannot {verb} {self.address(key)}: {str(error).rstrip('.')}.{advice}"
-            ) from error
+            raise StoreError(f"cannot {verb} {self.address(key)}: {explain(error)}.{advice}") from None
 
 
 def _code(error: ClientError) -> str:
