@@ -100,6 +100,13 @@ def test_slack_gets_a_message_and_the_log_gets_no_address(receiver, deliver, cap
     assert CANARY not in repr([vars(record) for record in caplog.records])
 
 
+def test_a_reply_with_malformed_headers_puts_no_address_in_the_log(receiver, deliver, caplog):
+    caplog.set_level(logging.WARNING, "urllib3")
+    receiver.outcome = Reply(b"ok", 200, {"Connection": "close", "not a name": "x"})
+    deliver("webhook")
+    assert len(receiver.requests) == 1 and CANARY not in caplog.text
+
+
 def test_a_new_address_is_used_at_once(backplane, receiver, deliver):
     deliver("slack")
     backplane.secrets["hook"] = receiver.endpoint
@@ -132,7 +139,7 @@ def test_an_event_that_was_not_taken_raises_without_the_address(receiver, delive
         ("http://user:{key}@127.0.0.1:{port}/", "no user name or password"),
         ("http://127.0.0.1:{key}/", "must be one https:// URL"),
         ('{{"url": "http://127.0.0.1:{port}/{key}"}}', "not as JSON"),
-        ("http://127.0.0.1:{port}/a b/{key}", "InvalidURL"),
+        ("http://127.0.0.1:{port}/a b/{key}", "must be one https:// URL"),
     ],
 )
 def test_an_unsafe_or_broken_address_gets_nothing_and_is_not_repeated(
@@ -146,7 +153,7 @@ def test_an_unsafe_or_broken_address_gets_nothing_and_is_not_repeated(
 def test_https_needs_a_trusted_certificate(backplane, receiver, deliver, tmp_path, monkeypatch):
     backplane.secrets["hook"] = backplane.secrets["hook"].replace("http:", "https:")
     certificate = receiver.speak_tls(tmp_path)
-    assert "SSLCertVerificationError" in failure_of(deliver)
+    assert "could not be reached: no answer from it (SSLError)" in failure_of(deliver)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     deliver("webhook")
     assert len(receiver.requests) == 1

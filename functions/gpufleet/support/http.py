@@ -72,6 +72,8 @@ class Http:
                 data=body,
                 timeout=timeout,
                 proxies=direct,
+                # Left to the session, SSL_CERT_FILE would lose to REQUESTS_CA_BUNDLE.
+                verify=self._session.verify,
                 allow_redirects=False,
             )
         except (OSError, ValueError) as error:
