@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Unpack
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.config import Config, find_config, load_config, parse_config
-from gpufleet.delivery.filter import EventFilter
+from gpufleet.delivery.filter import EventFilter, sample_event
 from gpufleet.errors import BusError, ConfigError, StoreError, UsageError
 from gpufleet.inventory import listing
 from gpufleet.inventory.event_log import EventLog
@@ -158,8 +158,6 @@ class Fleet:
 
     def send_test_event(self, matching: EventFilter) -> Event:
         """Publish one labelled event that the filter matches. It is not stored."""
-        from gpufleet.delivery.sample import sample_event
-
         if (bus := self.engine.bus) is None:
             raise UsageError("there is no `bus` in the config to send a test event to")
         event = sample_event(matching, self.now())

@@ -19,6 +19,7 @@ from constructs import Construct
 
 from gpufleet.config import Config
 from gpufleet.config.subscription import Subscription
+from gpufleet.delivery.filter import EventFilter, rule_problems
 from gpufleet.delivery.targets import ADDRESS_VARIABLE, TARGET_VARIABLE
 from gpufleet.errors import ConfigError
 from gpufleet_infra.alarms import Alarms
@@ -88,7 +89,7 @@ class Subscriptions(Construct):
             "Rule",
             description=f"gpufleet subscription {subscription.name}",
             event_bus_name=self._bus,
-            event_pattern=subscription.filter.pattern(),
+            event_pattern=EventFilter.of(subscription).pattern(),
             state="ENABLED",
             targets=[target],
         )
@@ -213,6 +214,6 @@ def _arn(service: str, kind: str, name_or_arn: str) -> str:
 
 def _problems(config: Config) -> Iterator[str]:
     for subscription in config.subscriptions:
-        yield from subscription.deploy_problems()
+        yield from rule_problems(subscription)
         if subscription.bus and subscription.bus == config.bus:
             yield f"subscription {subscription.name!r}: its events are on that bus already; name another"

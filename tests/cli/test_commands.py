@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import typer.main
@@ -81,6 +82,44 @@ def test_events_are_json_lines_oldest_first_and_filtered(two_clouds, gpufleet):
     assert types("--event", "node.*") == ["node.failed"]
     two_clouds.configure(subscription=[{"name": "people", "email": "oncall@example.com"}])
     assert types("--subscription", "people") == ["cluster.incident"]
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_any_name_or_id_of_a_cluster_finds_the_same_events(two_clouds, gpufleet, world, is_removed):
+    [cluster] = two_clouds.fleet.clusters(cloud="aws")
+    train = world.clusters[0]
+    world.add_cluster("aws", "other", 1)
+    train.groups[0].desired += 1
+    two_clouds.events(minutes=1)
+    until = (world.now + timedelta(seconds=1)).isoformat()
+    if is_removed:
+        world.clusters.remove(train)
+        for _ in range(5):
+            two_clouds.sync_all()
+        assert two_clouds.fleet.clusters(cluster="train") == []
+    assert cluster.native_id.startswith("arn:")
+    by_name, by_id, by_arn = (
+        gpufleet("events", "--cluster", name, "--until", until, "-o", "json").out
+        for name in (cluster.name, cluster.id, cluster.native_id)
+    )
+    assert by_name == by_id == by_arn
+    names = [json.loads(line)["type"].removeprefix("gpufleet.") for line in by_arn.splitlines()]
+    assert names == ["sync.baseline", "node.failed", "cluster.incident", "group.changed"]
+
+
+@pytest.mark.parametrize(
+    ("filters", "names"),
+    [
+        ({"state": "failed"}, ["node.failed"]),
+        ({"gpu_model": "h100", "group": "workers"}, ["node.failed", "cluster.incident"]),
+        ({"gpu_model": "B200"}, []),
+        ({"group": "other"}, []),
+        ({"label": {"tier": "gold"}}, ["cluster.incident"]),
+        ({"label": {"tier": "gold", "team": "speech"}}, []),
+    ],
+)
+def test_events_take_the_filters_of_listings(two_clouds, filters, names):
+    assert [event.name for event in two_clouds.fleet.events(**filters)] == names
 
 
 def test_a_test_event_is_labelled_and_not_stored(two_clouds, gpufleet, backplane):

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from gpufleet.delivery.filter import SEVERITIES, EventFilter
-from gpufleet.delivery.sample import sample_event
+from gpufleet.config.subscription import SEVERITIES
+from gpufleet.delivery.filter import EventFilter, sample_event
 from gpufleet_schemas.events import EVENT_NAMES, RESOLUTIONS
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)

@@ -5,8 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from gpufleet.delivery.filter import EventFilter
-from gpufleet.delivery.sample import sample_event
+from gpufleet.delivery.filter import EventFilter, sample_event
 from tests.delivery.manual import ROOT
 
 KEYS = {"scope": "HASH", "id": "RANGE"}

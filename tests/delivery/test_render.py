@@ -3,9 +3,8 @@ import re
 
 import pytest
 
-from gpufleet.delivery.filter import EventFilter
+from gpufleet.delivery.filter import EventFilter, sample_event
 from gpufleet.delivery.render import email, slack_message
-from gpufleet.delivery.sample import sample_event
 from tests.delivery.story import HOSTILE
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpufleet.config import parse_config
+from gpufleet.delivery.filter import EventFilter, rule_problems
 from gpufleet.errors import ConfigError
 from tests.delivery.manual import code_blocks
 
@@ -15,14 +16,14 @@ def subscription(**keys):
 def test_the_documented_subscriptions_cover_every_target_and_survive_a_round_trip(tmp_path):
     config = parse_config(tomllib.loads("\n".join(code_blocks("subscriptions.md", "toml"))), tmp_path)
     assert len({s.target for s in config.subscriptions}) == 7
-    assert [problem for s in config.subscriptions for problem in s.deploy_problems()] == []
+    assert [problem for s in config.subscriptions for problem in rule_problems(s)] == []
     assert parse_config(config.as_table(), tmp_path) == config
 
 
 @pytest.mark.parametrize("target", [{"slack": "secret:chat"}, {"email": "ops@example.com"}])
 def test_people_get_the_alerts_and_what_is_critical_unless_they_say_otherwise(story, target):
     def received(**keys):
-        return list(filter(subscription(**target, **keys).filter.matches, story.events))
+        return list(filter(EventFilter.of(subscription(**target, **keys)).matches, story.events))
 
     expected = [e for e in story.events if e.data.alert_id or e.data.severity == "critical"]
     assert received() == received(min_severity="warning") == expected
@@ -30,7 +31,7 @@ def test_people_get_the_alerts_and_what_is_critical_unless_they_say_otherwise(st
 
 
 def test_programs_get_everything(story):
-    assert all(map(subscription(webhook="secret:hook").filter.matches, story.events))
+    assert all(map(EventFilter.of(subscription(webhook="secret:hook")).matches, story.events))
 
 
 @pytest.mark.parametrize(
@@ -61,8 +62,7 @@ def test_an_address_pasted_into_the_config_is_refused_and_not_repeated(prefix):
 def test_a_rule_too_long_for_eventbridge_is_a_problem():
     clusters = [f"training-cluster-{number}" for number in range(100)]
     assert (
-        subscription(slack="secret:chat", min_severity="warning", clusters=clusters[:60]).deploy_problems()
-        == []
+        rule_problems(subscription(slack="secret:chat", min_severity="warning", clusters=clusters[:60])) == []
     )
-    [problem] = subscription(slack="secret:chat", clusters=clusters).deploy_problems()
+    [problem] = rule_problems(subscription(slack="secret:chat", clusters=clusters))
     assert "allows 2,048" in problem

@@ -2,6 +2,7 @@ import pytest
 from cfnlint.api import ManualArgs, lint_file
 
 from gpufleet.config.subscription import Subscription
+from gpufleet.delivery.filter import EventFilter
 from gpufleet.delivery.targets import ADDRESS_VARIABLE, TARGET_VARIABLE
 from gpufleet.errors import ConfigError
 from gpufleet_infra.recipes import RECIPES
@@ -53,7 +54,7 @@ def test_the_template_passes_cfn_lint(stack):
 def test_each_rule_has_its_filter_and_alarmed_dead_letters_that_it_may_write_to(stack, name):
     rule_id = stack.id("AWS::Events::Rule", f"To{name}")
     rule, dead_letters = stack.one("AWS::Events::Rule", rule_id), stack.id(QUEUE, f"To{name}DeadLetters")
-    assert rule["EventPattern"] == Subscription(name=name, **TABLES[name]).filter.pattern()
+    assert rule["EventPattern"] == EventFilter.of(Subscription(name=name, **TABLES[name])).pattern()
     assert rule["EventBusName"] == stack.id("AWS::Events::EventBus")
     assert target_of(stack, name)["DeadLetterConfig"] == {"Arn": f"{dead_letters}.Arn"}
     assert ("RetryPolicy" in target_of(stack, name)) == (name != "central")

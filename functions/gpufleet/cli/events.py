@@ -13,6 +13,7 @@ from gpufleet.errors import UsageError
 if TYPE_CHECKING:
     from gpufleet.delivery.filter import EventFilter
     from gpufleet.fleet import Fleet
+    from gpufleet.inventory.filters import FilterArguments
     from gpufleet_schemas import Event
 
 commands = typer.Typer()
@@ -42,7 +43,9 @@ _DATA = (
         "events --subscription on-call --send-test",
     )
 )
+@options.with_filters
 def events(
+    filters: "FilterArguments",
     since: options.Since = None,
     until: options.Until = None,
     follow: Annotated[
@@ -61,13 +64,6 @@ def events(
     send_test: Annotated[
         bool, typer.Option("--send-test", help="Publish one labelled test event that these filters match.")
     ] = False,
-    cloud: options.Clouds = None,
-    cluster: options.Clusters = None,
-    group: options.Groups = None,
-    state: options.States = None,
-    gpu_model: options.GpuModels = None,
-    owner: options.Owners = None,
-    label: options.Labels = None,
     output: options.Output = Format.table,
     config: options.ConfigFile = None,
 ) -> None:
@@ -77,14 +73,12 @@ def events(
     fleet = options.load(config)
     keys: dict[str, Any] = {"events": event or (), "min_severity": min_severity}
     if send_test:
-        keys |= {"clouds": cloud or (), "clusters": cluster or (), "owners": owner or ()}
+        keys |= {f"{name}s": filters.get(name) or () for name in ("cloud", "cluster", "owner")}
     matching = _event_filter(fleet, subscription, keys)
     if send_test:
         print_events([fleet.send_test_event(matching)], output)
         return
-    log = fleet.event_log(
-        since, until, **options.filters(cloud, cluster, group, state, gpu_model, owner, label)
-    )
+    log = fleet.event_log(since, until, **filters)
     found = list(filter(matching.matches, log.read()))
     print_events(found, output)
     if not found and not follow and output is Format.table:
@@ -123,4 +117,4 @@ def _event_filter(fleet: "Fleet", subscription: str | None, keys: dict[str, Any]
     if subscription not in known:
         hint = did_you_mean(subscription, known) if known else "the config has none"
         raise UsageError(f"unknown subscription {subscription!r}; {hint}")
-    return known[subscription].filter
+    return EventFilter.of(known[subscription])

@@ -26,56 +26,36 @@ _RUNNING = ["provisioning", "ready", "maintenance", "failed", "unknown"]
 
 
 @commands.command(epilog=options.examples("export prometheus --port 9100 --file /etc/prometheus/gpus.json"))
+@options.with_filters
 def prometheus(
+    filters: "FilterArguments",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The exporter's port; 9400 is DCGM's.")] = 9400,
     file: File = None,
-    cloud: options.Clouds = None,
-    cluster: options.Clusters = None,
-    group: options.Groups = None,
-    state: options.States = None,
-    gpu_model: options.GpuModels = None,
-    owner: options.Owners = None,
-    label: options.Labels = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Prometheus file service discovery, of nodes that are not stopped or terminating."""
     from gpufleet.inventory.exports import prometheus_targets
 
-    wanted = options.filters(cloud, cluster, group, state, gpu_model, owner, label)
-    _export(lambda nodes: prometheus_targets(nodes, port), wanted, file, config)
+    _export(lambda nodes: prometheus_targets(nodes, port), filters, file, config)
 
 
 @commands.command(epilog=options.examples("export ansible --state ready --file inventory.json"))
-def ansible(
-    file: File = None,
-    cloud: options.Clouds = None,
-    cluster: options.Clusters = None,
-    group: options.Groups = None,
-    state: options.States = None,
-    gpu_model: options.GpuModels = None,
-    owner: options.Owners = None,
-    label: options.Labels = None,
-    config: options.ConfigFile = None,
-) -> None:
+@options.with_filters
+def ansible(filters: "FilterArguments", file: File = None, config: options.ConfigFile = None) -> None:
     """An Ansible inventory, grouped by cloud, cluster, group, GPU model and owner."""
     from gpufleet.inventory.exports import ansible_inventory
 
-    _export(
-        ansible_inventory,
-        options.filters(cloud, cluster, group, state, gpu_model, owner, label),
-        file,
-        config,
-    )
+    _export(ansible_inventory, filters, file, config)
 
 
 def _export(
     render: Callable[[list["NodeRow"]], Any],
-    wanted: "FilterArguments",
+    filters: "FilterArguments",
     file: Path | None,
     config: Path | None,
 ) -> None:
-    wanted["state"] = wanted["state"] or _RUNNING
-    text = as_json(render(options.load(config).nodes(**wanted)), indent=2)
+    filters["state"] = filters["state"] or _RUNNING
+    text = as_json(render(options.load(config).nodes(**filters)), indent=2)
     if file is None:
         return print(text)
     draft = file.with_name(f".{file.name}.tmp")

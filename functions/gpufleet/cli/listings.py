@@ -1,11 +1,14 @@
 """`clusters`, `groups` and `nodes`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpufleet.cli import options
 from gpufleet.cli.output import Format, print_rows
+
+if TYPE_CHECKING:
+    from gpufleet.inventory.filters import FilterArguments
 
 commands = typer.Typer()
 
@@ -16,22 +19,16 @@ def _add_listing(name: str, brief: str, *examples: str) -> None:
     @commands.command(
         name, help=f"List {name}, now or at a past time.", epilog=options.examples(name, *examples)
     )
+    @options.with_filters
     def listing(
+        filters: "FilterArguments",
         at: At = None,
-        cloud: options.Clouds = None,
-        cluster: options.Clusters = None,
-        group: options.Groups = None,
-        state: options.States = None,
-        gpu_model: options.GpuModels = None,
-        owner: options.Owners = None,
-        label: options.Labels = None,
         output: options.Output = Format.table,
         config: options.ConfigFile = None,
     ) -> None:
         from gpufleet.inventory.listing import ClusterRow, GroupRow, NodeRow
 
-        wanted = options.filters(cloud, cluster, group, state, gpu_model, owner, label)
-        rows = getattr(options.load(config), name)(at, **wanted)
+        rows = getattr(options.load(config), name)(at, **filters)
         columns = {
             "clusters": ClusterRow.model_fields,
             "groups": GroupRow.model_fields,

@@ -3,27 +3,45 @@
 import gc
 import os
 import sys
-from contextlib import suppress
-from typing import Annotated
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any
 
 import typer
 
 from gpufleet.cli import demo, events, export, history, listings, setup, status, sync
-from gpufleet.cli.options import ConfigFile, examples
-from gpufleet.cli.output import say
+from gpufleet.cli.options import Command, ConfigFile, examples, with_options
+from gpufleet.cli.output import say, showing_debug_lines
 from gpufleet.errors import GpufleetError, UsageError
 
 app = typer.Typer(
     help="One true, current record of your GPU clusters and nodes across clouds.",
     epilog=examples("demo", "sync", "status"),
     no_args_is_help=True,
-    # A pretty traceback prints local variables, which may hold credentials.
+    # A pretty traceback would print local variables, which may hold credentials.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (demo, setup, sync, status, listings, events, history):
-    app.add_typer(module.commands)
-app.add_typer(export.commands, name="export")
+_Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show each call on stderr, with its time and outcome.")
+]
+_until_exit = ExitStack()
+
+
+def _with_verbose(command: Command) -> Command:
+    def run(verbose: bool, **arguments: Any) -> None:
+        if verbose:
+            _until_exit.close()  # `-v` may come both before and after the command's name.
+            _until_exit.enter_context(showing_debug_lines())
+        command(**arguments)
+
+    return with_options(command, run, {"verbose": _Verbose})
+
+
+for module in (demo, setup, sync, status, listings, events, history, export):
+    for each in module.commands.registered_commands:
+        each.callback = each.callback and _with_verbose(each.callback)
+    app.add_typer(module.commands, name="export" if module is export else None)
+export.commands.callback()(_with_verbose(lambda: None))
 
 
 def _print_version(asked: bool) -> None:
@@ -35,6 +53,7 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback()
+@_with_verbose
 def _before_any_command(
     config: ConfigFile = None,
     version: Annotated[
@@ -54,6 +73,14 @@ def run(arguments: list[str]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except SystemExit as exit:
         return int(exit.code or 0)
+    except Exception as error:
+        from gpufleet.support.failures import as_bug
+
+        # A traceback ends with the error's own text, which may quote a secret.
+        say(f"error: {as_bug(error)}")
+        return 1
+    finally:
+        _until_exit.close()
     return 0
 
 

@@ -1,7 +1,10 @@
 """The options that commands share."""
 
+from collections.abc import Callable, Iterable, Mapping
+from functools import update_wrapper
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,11 +13,14 @@ from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
     from gpufleet.fleet import Fleet
-    from gpufleet.inventory.filters import FilterArguments
+
+
+Command = Callable[..., None]
 
 
 def _filter(flag: str, metavar: str, help: str) -> object:
-    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel="Filters (each may be repeated)")
+    panel = "Filters (each may be repeated)"
+    return Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel)]
 
 
 ConfigFile = Annotated[
@@ -29,15 +35,15 @@ Since = Annotated[
     typer.Option(metavar="TIME", help="2027-01-02, '2027-01-02 03:12' (UTC) or 7d. Default: 30 days back."),
 ]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="The end, which is left out. Default: now.")]
-Clouds = Annotated[list[str] | None, _filter("--cloud", "NAME", "aws, gcp, oci or yandex.")]
-Clusters = Annotated[list[str] | None, _filter("--cluster", "NAME", "A cluster's name or id.")]
-Groups = Annotated[list[str] | None, _filter("--group", "NAME", "A group's name.")]
-States = Annotated[list[str] | None, _filter("--state", "STATE", "ready, failed, provisioning and so on.")]
-GpuModels = Annotated[list[str] | None, _filter("--gpu-model", "MODEL", "H100, GB200 and so on.")]
-Owners = Annotated[list[str] | None, _filter("--owner", "NAME", "An owner.")]
-Labels = Annotated[
-    list[str] | None, _filter("--label", "KEY=VALUE", "A label; all that are given must match.")
-]
+_FILTERS = {
+    "cloud": _filter("--cloud", "NAME", "aws, gcp, oci or yandex."),
+    "cluster": _filter("--cluster", "NAME", "A cluster's name or id."),
+    "group": _filter("--group", "NAME", "A group's name."),
+    "state": _filter("--state", "STATE", "ready, failed, provisioning and so on."),
+    "gpu_model": _filter("--gpu-model", "MODEL", "H100, GB200 and so on."),
+    "owner": _filter("--owner", "NAME", "An owner."),
+    "label": _filter("--label", "KEY=VALUE", "A label; all that are given must match."),
+}
 
 
 def examples(*commands: str) -> str:
@@ -51,26 +57,34 @@ def load(config: Path | None) -> "Fleet":
     return Fleet.load(config)
 
 
-def filters(
-    cloud: Clouds,
-    cluster: Clusters,
-    group: Groups,
-    state: States,
-    gpu_model: GpuModels,
-    owner: Owners,
-    label: Labels,
-) -> "FilterArguments":
+def with_filters(command: Command) -> Command:
+    """Gives a command the filter options, which it receives as one argument, `filters`."""
+
+    def run(**arguments: Any) -> None:
+        filters = {name: arguments.pop(name) for name in _FILTERS}
+        command(filters=filters | {"label": _labels(filters["label"] or ())}, **arguments)
+
+    return with_options(command, run, _FILTERS, instead_of="filters")
+
+
+def with_options(
+    command: Command, run: Command, options: Mapping[str, object], instead_of: str = ""
+) -> Command:
+    """Makes `run` look to Typer like `command` with more options, each given as an annotation."""
+    kept = [each for each in signature(command).parameters.values() if each.name != instead_of]
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=a) for name, a in options.items()
+    ]
+    update_wrapper(run, command)
+    run.__annotations__ = {each.name: each.annotation for each in kept + added}
+    vars(run)["__signature__"] = Signature(kept + added)
+    return run
+
+
+def _labels(pairs: Iterable[str]) -> dict[str, str]:
     labels = {}
-    for pair in label or ():
+    for pair in pairs:
         key, equals, labels[key] = pair.partition("=")
         if not (key and equals):
             raise UsageError(f"--label {pair!r}: write KEY=VALUE")
-    return {
-        "cloud": cloud,
-        "cluster": cluster,
-        "group": group,
-        "state": state,
-        "gpu_model": gpu_model,
-        "owner": owner,
-        "label": labels,
-    }
+    return labels

@@ -3,8 +3,9 @@
 import csv
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
@@ -30,6 +31,29 @@ def printable(text: str) -> str:
 def say(text: str = "") -> None:
     """Everything that is not data goes to stderr."""
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+
+
+@contextmanager
+def showing_debug_lines() -> Iterator[None]:
+    """Only gpufleet's own logger is turned on, since a library's debug lines hold bodies and tokens."""
+    # Imported here so that `--help` stays quick.
+    import logging
+
+    from gpufleet.support.logs import logger
+
+    class Say(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            say(f"{time.removesuffix('+00:00')}Z {record.getMessage()}")
+
+    handler, level = Say(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
 
 
 def as_json(value: Any, indent: int | None = None) -> str:

@@ -8,6 +8,7 @@ from gpufleet.cli import options
 from gpufleet.cli.output import Format, as_json, print_csv, print_table, say
 
 if TYPE_CHECKING:
+    from gpufleet.inventory.filters import FilterArguments
     from gpufleet.inventory.status import ScopeStatus, Status
 
 commands = typer.Typer()
@@ -16,22 +17,15 @@ _MAX_BROKEN = 25
 
 
 @commands.command(epilog=options.examples("status", "status --owner vision", "status -o json"))
+@options.with_filters
 def status(
-    cloud: options.Clouds = None,
-    cluster: options.Clusters = None,
-    group: options.Groups = None,
-    state: options.States = None,
-    gpu_model: options.GpuModels = None,
-    owner: options.Owners = None,
-    label: options.Labels = None,
-    output: options.Output = Format.table,
-    config: options.ConfigFile = None,
+    filters: "FilterArguments", output: options.Output = Format.table, config: options.ConfigFile = None
 ) -> None:
     """GPUs held and ready, what is broken or short, and how fresh each scope is."""
     from gpufleet.inventory.status import GpuTotal
 
     fleet = options.load(config)
-    found = fleet.status(**options.filters(cloud, cluster, group, state, gpu_model, owner, label))
+    found = fleet.status(**filters)
     if output is Format.json:
         print(as_json(found, indent=2))
     elif output is Format.csv:

@@ -1,20 +1,26 @@
 """The `[[subscription]]` table: a filter and one target."""
 
-import json
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from gpufleet.delivery.filter import ALERTS, CRITICAL, EventFilter, FilterKeys
-from gpufleet.support.config_table import Words
+from gpufleet.clouds import cloud_names
+from gpufleet.support.config_table import ConfigModel, Words
+from gpufleet.support.values import did_you_mean
+from gpufleet_schemas.events import EVENT_NAMES, RESOLUTIONS, TYPE_PREFIX, Severity
 
 Target = Literal["sqs", "sns", "email", "lambda", "bus", "webhook", "slack"]
 
-MAX_PATTERN_CHARACTERS = 2048
-"""EventBridge's limit."""
+SEVERITIES: tuple[str, ...] = get_args(Severity)
+"""Mildest first."""
+ALERTS = "alerts"
+"""In `events`: every alert."""
+CRITICAL = "critical"
+"""In `events`: whatever is critical, under any name."""
 
-_FOR_PEOPLE = ("email", "slack")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _EMAIL = re.compile(r"[^@\s,;<>]{1,64}@[^@\s,;<>]{1,255}")
 
@@ -44,6 +50,46 @@ _ADDRESSES = {
     "webhook": _SECRET,
     "slack": _SECRET,
 }
+
+
+class FilterKeys(ConfigModel):
+    """The keys that choose events."""
+
+    events: Words = ()
+    """Names, globs such as "node.*", "alerts" for every alert, or "critical" for whatever is critical."""
+    min_severity: str | None = None
+    """`info`, `warning` or `critical`."""
+    clouds: Words = ()
+    clusters: Words = ()
+    """Cluster names."""
+    owners: Words = ()
+
+    @field_validator("events")
+    @classmethod
+    def _name_events(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        words = tuple(word.lower().removeprefix(TYPE_PREFIX) for word in words)
+        for word in words:
+            if word != CRITICAL and not names_for(word):
+                raise _unknown("event", word, (*EVENT_NAMES, ALERTS, CRITICAL))
+        return words
+
+    @field_validator("min_severity")
+    @classmethod
+    def _name_a_severity(cls, word: str | None) -> str | None:
+        return None if word is None else _known("severity", word, SEVERITIES)
+
+    @field_validator("clouds")
+    @classmethod
+    def _name_clouds(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(_known("cloud", word, cloud_names()) for word in words)
+
+    @field_validator("clusters", "owners")
+    @classmethod
+    def _be_whole_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if not name or "*" in name:
+                raise ValueError(f"{name!r} would match nothing; write whole names, or none to get them all")
+        return names
 
 
 class Subscription(FilterKeys):
@@ -102,24 +148,20 @@ class Subscription(FilterKeys):
         """The value of the target's key."""
         return ", ".join(self.email) or str(self.model_dump(by_alias=True)[self.target])
 
-    @property
-    def filter(self) -> EventFilter:
-        """Unless `events` says otherwise, people get the alerts and whatever is critical."""
-        keys = self.model_dump(include=set(FilterKeys.model_fields))
-        if self.target in _FOR_PEOPLE and not self.events:
-            keys["events"] = (ALERTS, CRITICAL)
-        return EventFilter.model_validate(keys)
-
-    def deploy_problems(self) -> list[str]:
-        """What to change before this subscription can be deployed."""
-        length = len(json.dumps(self.filter.pattern()))
-        if length > MAX_PATTERN_CHARACTERS:
-            return [
-                f"subscription {self.name!r}: its rule takes {length:,} characters and EventBridge allows "
-                f"{MAX_PATTERN_CHARACTERS:,}; split its clusters or owners over several subscriptions"
-            ]
-        return []
-
     def _targets(self) -> list[Target]:
         table = self.model_dump(by_alias=True)
         return [target for target in get_args(Target) if table[target]]
+
+
+def names_for(word: str) -> list[str]:
+    return list(RESOLUTIONS) if word == ALERTS else [name for name in EVENT_NAMES if fnmatchcase(name, word)]
+
+
+def _known(what: str, word: str, choices: Iterable[str]) -> str:
+    if word.lower() not in choices:
+        raise _unknown(what, word, choices)
+    return word.lower()
+
+
+def _unknown(what: str, word: str, choices: Iterable[str]) -> ValueError:
+    return ValueError(f"unknown {what} {word!r}; {did_you_mean(word, choices)}")

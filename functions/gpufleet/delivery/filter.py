@@ -1,76 +1,67 @@
-"""Which events a subscriber gets. `matches` and `pattern` read the same conditions, so they agree."""
+"""Which events a subscriber or a command gets. `matches` and `pattern` read the same conditions."""
 
+import json
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from datetime import datetime
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, Self
+from uuid import uuid4
 
-from pydantic import field_validator
+from gpufleet.config.subscription import ALERTS, CRITICAL, SEVERITIES, FilterKeys, Subscription, names_for
+from gpufleet_schemas import Cluster, EventData, Node
+from gpufleet_schemas.events import EVENT_NAMES, EVENT_SOURCE, RESOLUTIONS, TYPE_PREFIX, Event
 
-from gpufleet.clouds import cloud_names
-from gpufleet.support.config_table import ConfigModel, Words
-from gpufleet.support.values import did_you_mean
-from gpufleet_schemas.events import EVENT_NAMES, EVENT_SOURCE, RESOLUTIONS, TYPE_PREFIX, Event, Severity
+MAX_PATTERN_CHARACTERS = 2048
+"""EventBridge's limit."""
 
-SEVERITIES: tuple[str, ...] = get_args(Severity)
-"""Mildest first."""
-ALERTS = "alerts"
-"""In `events`: every alert."""
-CRITICAL = "critical"
-"""In `events`: whatever is critical, under any name."""
+_FOR_PEOPLE = ("email", "slack")
+_TEST = "test"
+_CALMEST_FIRST = ("node.changed", *RESOLUTIONS.values(), *EVENT_NAMES)
 
 Conditions = dict[str, tuple[str, ...]]
-"""Each field must hold one of its values. A field is `name`, or one of the event's `data`."""
-
-
-class FilterKeys(ConfigModel):
-    """The keys that choose events."""
-
-    events: Words = ()
-    """Names, globs such as "node.*", "alerts" for every alert, or "critical" for whatever is critical."""
-    min_severity: str | None = None
-    """`info`, `warning` or `critical`."""
-    clouds: Words = ()
-    clusters: Words = ()
-    """Cluster names."""
-    owners: Words = ()
-
-    @field_validator("events")
-    @classmethod
-    def _name_events(cls, words: tuple[str, ...]) -> tuple[str, ...]:
-        words = tuple(word.lower().removeprefix(TYPE_PREFIX) for word in words)
-        for word in words:
-            if word != CRITICAL and not _names_for(word):
-                raise _unknown("event", word, (*EVENT_NAMES, ALERTS, CRITICAL))
-        return words
-
-    @field_validator("min_severity")
-    @classmethod
-    def _name_a_severity(cls, word: str | None) -> str | None:
-        return None if word is None else _known("severity", word, SEVERITIES)
-
-    @field_validator("clouds")
-    @classmethod
-    def _name_clouds(cls, words: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(_known("cloud", word, cloud_names()) for word in words)
-
-    @field_validator("clusters", "owners")
-    @classmethod
-    def _be_whole_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        for name in names:
-            if not name or "*" in name:
-                raise ValueError(f"{name!r} would match nothing; write whole names, or none to get them all")
-        return names
+"""Each field must hold one of its values. A field is `name`, `state`, or one of the event's `data`."""
 
 
 class EventFilter(FilterKeys):
     """An event must pass every key that is set. An alert that passes brings its resolution."""
 
-    def matches(self, event: Event) -> bool:
-        return _holds(self._required, event) and any(_holds(way, event) for way in self._ways_in)
+    # Commands that read the store have these too; a subscription does not.
+    groups: tuple[str, ...] = ()
+    states: tuple[str, ...] = ()
+    gpu_models: tuple[str, ...] = ()
+    """In lower case."""
+    labels: tuple[tuple[str, str], ...] = ()
+    """The event's record must have them all."""
+
+    @classmethod
+    def of(cls, subscription: Subscription) -> Self:
+        """Unless `events` says otherwise, people get the alerts and whatever is critical."""
+        keys = subscription.model_dump(include=set(FilterKeys.model_fields))
+        if subscription.target in _FOR_PEOPLE and not subscription.events:
+            keys["events"] = (ALERTS, CRITICAL)
+        return cls.model_validate(keys)
+
+    def matches(self, event: Event, cluster_ids: Iterable[str | None] = ()) -> bool:
+        """`clusters` also matches any of `cluster_ids`. The bus knows a cluster only by its name."""
+        data, record = event.data, event.data.record
+        labels = record.labels if isinstance(record, Cluster | Node) else {}
+        derived = {
+            "name": event.name,
+            "clusters": (*data.clusters, *cluster_ids),
+            "state": record.state if record else None,
+            "gpu_model": (data.gpu_model or "").lower(),
+        }
+        fields = vars(data) | derived
+        return (
+            _holds(self._required, fields)
+            and any(_holds(way, fields) for way in self._ways_in)
+            and all(labels.get(key) == value for key, value in self.labels)
+        )
 
     def pattern(self) -> dict[str, Any]:
         """The EventBridge pattern for the events that `matches` accepts."""
+        if self.groups or self.states or self.gpu_models or self.labels:
+            raise ValueError("a rule can be made only of the keys that a subscription has")
         pattern: dict[str, Any] = {"source": [EVENT_SOURCE]}
         if len(self._ways_in) == 1:
             return pattern | _as_pattern(self._required | self._ways_in[0])
@@ -78,12 +69,13 @@ class EventFilter(FilterKeys):
 
     @cached_property
     def _required(self) -> Conditions:
-        return _given(cloud=self.clouds, clusters=self.clusters, owners=self.owners)
+        routed = _given(cloud=self.clouds, clusters=self.clusters, owners=self.owners)
+        return routed | _given(group=self.groups, state=self.states, gpu_model=self.gpu_models)
 
     @cached_property
     def _ways_in(self) -> list[Conditions]:
         """An event must meet one of these. A resolution is judged by the severity of its alert."""
-        chosen = {name for word in self.events for name in _names_for(word)}
+        chosen = {name for word in self.events for name in names_for(word)}
         chosen |= {RESOLUTIONS[name] for name in chosen & RESOLUTIONS.keys()}
         names = () if "*" in self.events else tuple(sorted(chosen))
         lowest = SEVERITIES.index(self.min_severity or SEVERITIES[0])
@@ -102,28 +94,53 @@ class EventFilter(FilterKeys):
         return ways
 
 
-def _names_for(word: str) -> list[str]:
-    return list(RESOLUTIONS) if word == ALERTS else [name for name in EVENT_NAMES if fnmatchcase(name, word)]
+def rule_problems(subscription: Subscription) -> list[str]:
+    """What to change before a subscription can be deployed."""
+    length = len(json.dumps(EventFilter.of(subscription).pattern()))
+    if length > MAX_PATTERN_CHARACTERS:
+        return [
+            f"subscription {subscription.name!r}: its rule takes {length:,} characters and EventBridge "
+            f"allows {MAX_PATTERN_CHARACTERS:,}; split its clusters or owners over several subscriptions"
+        ]
+    return []
 
 
-def _known(what: str, word: str, choices: Iterable[str]) -> str:
-    if word.lower() not in choices:
-        raise _unknown(what, word, choices)
-    return word.lower()
+def sample_event(filter: EventFilter, now: datetime) -> Event:
+    """The least alarming event that the filter matches, to prove that a subscription works.
+
+    It has no record, alert id or incident, its source is no scope, and its sequence is below every real one.
+    """
+    candidates = (_sample(name, severity, filter, now) for severity in SEVERITIES for name in _CALMEST_FIRST)
+    return next(event for event in candidates if filter.matches(event))
 
 
-def _unknown(what: str, word: str, choices: Iterable[str]) -> ValueError:
-    return ValueError(f"unknown {what} {word!r}; {did_you_mean(word, choices)}")
+def _sample(name: str, severity: str, filter: EventFilter, now: datetime) -> Event:
+    return Event(
+        id=str(uuid4()),
+        source=_TEST,
+        type=TYPE_PREFIX + name,
+        subject=_TEST,
+        time=now,
+        sequence="0" * 16,
+        data=EventData(
+            summary="TEST: gpufleet can reach this subscriber. Nothing has happened to your fleet.",
+            severity=severity,
+            cloud=filter.clouds[0] if filter.clouds else _TEST,
+            account=_TEST,
+            clusters=filter.clusters[:1],
+            owners=filter.owners[:1],
+            test=True,
+        ),
+    )
 
 
 def _given(**conditions: tuple[str, ...]) -> Conditions:
     return {field: values for field, values in conditions.items() if values}
 
 
-def _holds(conditions: Conditions, event: Event) -> bool:
+def _holds(conditions: Conditions, fields: dict[str, Any]) -> bool:
     def values_of(field: str) -> tuple[Any, ...]:
-        value = event.name if field == "name" else getattr(event.data, field)
-        return value if isinstance(value, tuple) else (value,)
+        return fields[field] if isinstance(fields[field], tuple) else (fields[field],)
 
     return all(any(value in wanted for value in values_of(field)) for field, wanted in conditions.items())
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict, get_args
+from typing import Any, TypedDict, get_args
 
 from gpufleet.clouds import cloud_names
+from gpufleet.delivery.filter import EventFilter
 from gpufleet.errors import UsageError
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.support.values import did_you_mean
-from gpufleet_schemas import Cluster, Event, Group, Node
+from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.records import ClusterState, NodeState
 
 Choice = str | Sequence[str] | None
@@ -110,17 +111,11 @@ class Filter:
             PackedCluster(packed.cluster, groups, nodes) if groups or self.allows(cluster, cluster) else None
         )
 
-    def allows_event(self, event: Event) -> bool:
-        data, record = event.data, event.data.record
-        labels = record.labels if isinstance(record, Cluster | Node) else {}
-        return (
-            _allows(self.clusters, data.cluster_id, *data.clusters)
-            and _allows(self.owners, *data.owners)
-            and _allows(self.groups, data.group)
-            and _allows(self.states, record.state if record else None)
-            and _allows(self.gpu_models, (data.gpu_model or "").lower())
-            and self.labels.items() <= labels.items()
-        )
+    def for_events(self) -> EventFilter:
+        # The values are already checked, and a subscription's stricter rules do not apply to them.
+        keys: dict[str, Any] = {key: tuple(values) for key, values in vars(self).items()}
+        keys["labels"] = tuple(self.labels.items())
+        return EventFilter.model_construct(**keys)
 
 
 def _allows(wanted: frozenset[str], *values: str | None) -> bool:
