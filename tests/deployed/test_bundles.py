@@ -45,6 +45,7 @@ def test_a_bundle_is_under_120_mb_and_holds_no_other_functions_library(stack, fu
     bundle = stack.bundle(function)
     assert sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file()) < 120e6
     assert [name for name, folder in FUNCTIONS.items() if (bundle / folder).exists()] == [function]
+    assert not list(bundle.glob("gpufleet/clouds/*/bundle.*"))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

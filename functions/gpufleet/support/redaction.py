@@ -20,7 +20,18 @@ _lock = threading.Lock()
 
 _NAME = re.compile(r"[\w ./\\:@~!+-]{1,200}")
 _WORD = re.compile(r"\w{1,6}|\d{1,12}|([A-Z]{1,16}|[A-Z]?[a-z]{1,20}([A-Z][a-z]{2,16})*)\d{0,4}")
-_SECRET_FORMS = re.compile(r"-----BEGIN|\A\s*(\{|ya29\.|1//|GOCSPX-|t\d\.|y\d_|eyJ)|://[^/\s]*:[^/\s]*@")
+_SECRET_FORMS = re.compile(
+    r"""
+    -----BEGIN                                    # a PEM key
+    | \A\s*\{\s*["'\\]                            # JSON
+    | \A\s*(eyJ|ewo[gJ]|ew0K|LS0tLS1|UExFQVNF)    # a JWT, or a key file in base64
+    | \A\s*(ya29\.|1//|GOCSPX-)                   # Google's tokens
+    | \A\s*(t\d\.|y\d_)[\w.-]{16}                 # Yandex's tokens, but not a name such as t2.micro
+    | ://[^/\s]*:\S*@                             # a URL with a password
+    | hooks\.slack\.com/
+    """,
+    re.VERBOSE,
+)
 _PRIVATE_KEY = re.compile(r"-----BEGIN.*?(-----END[ A-Z]*-----|\Z)", re.DOTALL)
 
 
@@ -46,7 +57,7 @@ def redact(text: str) -> str:
 
 def has_secret_form(value: str) -> bool:
     """Whether it is certainly a key, a token or a URL with a password, and so cannot be a name."""
-    return bool(_SECRET_FORMS.search(value))
+    return bool(_SECRET_FORMS.search(value)) or _is_aws_secret_key(value.strip())
 
 
 def looks_secret(value: str) -> bool:
@@ -70,11 +81,19 @@ def shown_path(path: str | Path) -> str:
     return str(found / (shown(rest) if is_file_name else HIDDEN)) if found != whole else str(whole)
 
 
+def _is_aws_secret_key(word: str) -> bool:
+    """Such a key has no prefix: it is 40 characters of base64, of which about 16 are capitals."""
+    if not re.fullmatch(r"[A-Za-z0-9+/]{40}", word):
+        return False
+    is_made_of_words = all(map(_WORD.fullmatch, word.split("/")))
+    return sum(map(str.isupper, word)) >= 8 and word != word.upper() and not is_made_of_words
+
+
 def _is_random(word: str) -> bool:
     """Random text switches between capitals, small letters and digits far more often than a name does."""
     if word.startswith("arn:"):  # CloudFormation gives roles random names, and a denial must name the role.
         return False
-    return any(
+    return _is_aws_secret_key(word.rstrip(".:")) or any(
         run != run.lower() != run.upper() != run
         and len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", run)) > 0.35 * len(run)
         for run in re.findall(r"[A-Za-z0-9]{16,}", word)

@@ -1,9 +1,9 @@
-"""A whole adapter for an imaginary cloud, to be saved as `functions/gpufleet/clouds/acme/__init__.py`."""
+"""A whole adapter for an imaginary cloud. Its folder belongs in `functions/gpufleet/clouds/`."""
 
 import json
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.adapter.catalogue import Catalogue
@@ -12,7 +12,8 @@ from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
 from gpufleet.model.scope import Scope
 from gpufleet.support.config_table import Words
-from gpufleet.support.failures import BadCredentials, Denied, Throttled, Unavailable
+from gpufleet.support.failures import BadCredentials, Malformed, error_for_status
+from gpufleet.support.http import Http
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details import OtherDetails
 from gpufleet_schemas.records import NodeState
@@ -20,7 +21,6 @@ from gpufleet_schemas.records import NodeState
 LIST_CLUSTERS = Operation("ListClusters", grant="clusters.list")
 LIST_MACHINES = Operation("ListMachines", grant="machines.list")
 
-_ERRORS = {401: BadCredentials, 403: Denied, 429: Throttled}
 _STATES: dict[str, NodeState] = {
     "BOOTING": "provisioning",
     "UP": "ready",
@@ -44,38 +44,31 @@ class AcmeSource(Source):
 
 class AcmeSession(Session):
     def __init__(self, source: AcmeSource, token: str) -> None:
-        import urllib3  # not at the top: `status` loads this module too
+        self._source, self._token, self._http = source, token, Http()
 
-        self._source, self._token, self._http = source, token, urllib3.PoolManager(maxsize=16, retries=False)
-
-    def scopes(self, calls: Caller) -> list[Scope]:
+    def scopes(self, caller: Caller) -> list[Scope]:
         return [Scope("acme", project) for project in self._source.projects]
 
-    def reader(self, scope: Scope, calls: Caller, catalogue: Catalogue) -> Reader:
-        return AcmeReader(self, scope, calls, catalogue)
+    def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
+        return AcmeReader(self, scope, caller, catalogue)
 
     def page(self, path: str, token: str | None, timeout: float) -> tuple[list[Any], str | None]:
-        from urllib3.exceptions import HTTPError
-
-        try:
-            reply = self._http.request(
-                "GET",
-                f"{self._source.endpoint or 'https://api.acme.example'}/{path}",
-                fields={"page": token or ""},
-                headers={"Authorization": self._token},
-                timeout=timeout,
-            )
-        except HTTPError as error:
-            raise Unavailable(type(error).__name__) from None
+        url = (
+            f"{self._source.endpoint or 'https://api.acme.example'}/{path}?{urlencode({'page': token or ''})}"
+        )
+        reply = self._http.send("GET", url, headers={"Authorization": self._token}, timeout=timeout)
         if reply.status != 200:
-            raise _ERRORS.get(reply.status, Unavailable)(f"HTTP {reply.status}")
-        body = json.loads(reply.data)  # the core reports whatever this raises as malformed
-        return body["items"], body["next"]
+            raise error_for_status(reply.status, f"HTTP {reply.status}")
+        try:
+            body = json.loads(reply.data)
+            return body["items"], body["next"]
+        except (ValueError, KeyError):
+            raise Malformed("the reply is not a page of a listing") from None
 
 
 class AcmeReader(Reader):
-    def __init__(self, session: AcmeSession, scope: Scope, calls: Caller, catalogue: Catalogue) -> None:
-        self._session, self._scope, self._calls, self._catalogue = session, scope, calls, catalogue
+    def __init__(self, session: AcmeSession, scope: Scope, caller: Caller, catalogue: Catalogue) -> None:
+        self._session, self._scope, self._caller, self._catalogue = session, scope, caller, catalogue
 
     def list_clusters(self) -> list[Listed]:
         clusters = self._fetch(LIST_CLUSTERS, f"projects/{quote(self._scope.account, safe='')}")
@@ -85,8 +78,10 @@ class AcmeReader(Reader):
         machines = self._fetch(LIST_MACHINES, f"clusters/{quote(listed.raw['uid'], safe='')}")
         return normalize(self._scope, listed, machines, self._catalogue)
 
-    def _fetch(self, call: Operation, path: str) -> list[Any]:
-        return self._calls.pages(call, lambda token: self._session.page(path, token, self._calls.timeout))
+    def _fetch(self, operation: Operation, path: str) -> list[Any]:
+        return self._caller.pages(
+            operation, lambda token: self._session.page(path, token, self._caller.timeout)
+        )
 
 
 def normalize(scope: Scope, listed: Listed, machines: list[Any], catalogue: Catalogue) -> ClusterRead:
@@ -143,7 +138,7 @@ class Acme(Cloud[AcmeSource]):
         return None
 
     def policy(self, sources: Sequence[AcmeSource]) -> str:
-        return "\n".join(call.grant for call in self.calls)
+        return "\n".join(operation.grant for operation in self.operations)
 
     def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
         return f"https://console.acme.example/{quote(scope.account, safe='')}"
