@@ -3,9 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.config import load_config
+from gpufleet.clouds import cloud_named, cloud_names
+from gpufleet.config import Config, load_config, parse_config
+from gpufleet.config.deploy import DeploySettings
+from gpufleet.config.subscription import Subscription
 from gpufleet.errors import ConfigError
 from gpufleet.support.times import parse_time
+from tests.support.made_up_secrets import SECRETS, leaks
 
 CLEAN = 'store = "data"\ninterval = "90s"\n\n[[source]]\ncloud = "aws"\nregions = ["us-east-1"]\n'
 
@@ -72,6 +76,50 @@ def test_a_bad_config_names_the_file_and_the_cause(load, tmp_path, text, message
         load(text)
     assert str(error.value).startswith(f"{tmp_path}/gpufleet.toml: ")
     assert message in str(error.value) and "HUNTER2" not in str(error.value)
+
+
+def tables_with(value):
+    """A config for every key of every table, with the value in that key; and some with it as a key."""
+
+    def each_key(model):
+        keys = (field.alias or name for name, field in model.model_fields.items() if field.repr)
+        return [*({key: value} for key in keys), {value: 1}]
+
+    yield from each_key(Config)
+    yield from ({"deploy": table} for table in each_key(DeploySettings))
+    yield from ({"subscription": [{"name": "ops", "sqs": "ops"} | table]} for table in each_key(Subscription))
+    yield from ({"subscription": [{"name": "ops", key: f"secret:{value}"}]} for key in ("slack", "webhook"))
+    yield from ({"machine_types": {value: entry}} for entry in ({"gpu_count": 8}, {"gpu_count": "many"}))
+    for cloud in map(cloud_named, cloud_names()):
+        for table in each_key(cloud.source_model):
+            yield {"source": [{"cloud": cloud.name, **cloud.example, **table}]}
+
+
+@pytest.mark.parametrize("kind", SECRETS)
+def test_a_secret_pasted_into_any_key_is_refused_unquoted(kind, tmp_path):
+    for table in tables_with(SECRETS[kind]):
+        with pytest.raises(ConfigError) as error:
+            parse_config(table, tmp_path)
+        assert not leaks(SECRETS[kind], str(error.value)), table
+        assert error.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://me:hunter2@bucket/fleet", "https://me:hunter2/x@host", "s3://hunter2@b"]
+)
+def test_a_store_url_with_a_password_is_refused_unquoted(load, url):
+    with pytest.raises(ConfigError, match="store: must not hold a password") as error:
+        load(f'store = "{url}"')
+    assert "hunter2" not in str(error.value)
+
+
+def test_values_that_only_resemble_secrets_are_accepted_and_hide_no_other_error(load):
+    external_id = SECRETS["AWS secret key"]
+    text = CLEAN + f'accounts = "111122223333"\nrole = "t1.reader"\nexternal_id = "{external_id}"\n'
+    text += 'credentials = "secret:FleetKeyA720EF05-xYz12AbCdEf3"\n'
+    assert load(text).sources[0].external_id == external_id
+    with pytest.raises(ConfigError, match="did you mean 'profile'"):
+        load(text + 'profle = "dev"')
 
 
 NOW = datetime(2027, 1, 9, 3, 12, tzinfo=UTC)

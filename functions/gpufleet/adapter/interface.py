@@ -77,6 +77,8 @@ class Cloud(ABC, Generic[S]):
 
     name: ClassVar[str]
     title: ClassVar[str]
+    other_names: ClassVar[tuple[str, ...]] = ()
+    """What people may write for `name`, so that the config's error can suggest the right one."""
     source_model: type[S]
     example: ClassVar[dict[str, Any]]
     """The keys of a minimal source, for `gpufleet init`."""

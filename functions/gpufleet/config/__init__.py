@@ -36,14 +36,6 @@ Place = tuple[str | int, ...]
 
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 _BUS = re.compile(r"(arn:aws[\w-]*:events:[a-z0-9-]+:\d{12}:event-bus/)?[A-Za-z0-9._-]{1,256}")
-_OTHER_NAMES = {
-    "amazon": "aws",
-    "hyperpod": "aws",
-    "sagemaker": "aws",
-    "google": "gcp",
-    "oracle": "oci",
-    "yc": "yandex",
-}
 _PASTED_SECRET = (
     "holds what looks like a key or a token, which is not shown. A config only names the place of a secret, "
     "as in secret:NAME, file:PATH or env:NAME"
@@ -64,9 +56,8 @@ def _source_of_its_cloud(table: Any, info: ValidationInfo) -> Any:
         raise ValueError(f"needs the key `cloud`: one of {', '.join(names)}")
     name = str(table["cloud"]).strip().lower()
     if name not in names:
-        raise ValueError(
-            f"unknown cloud {table['cloud']!r}; {did_you_mean(_OTHER_NAMES.get(name, name), names)}"
-        )
+        meant = next((each for each in names if name in cloud_named(each).other_names), name)
+        raise ValueError(f"unknown cloud {table['cloud']!r}; {did_you_mean(meant, names)}")
     return cloud_named(name).source_model.model_validate(table | {"cloud": name}, context=info.context)
 
 

@@ -26,6 +26,7 @@ _CREDENTIAL_VARIABLES = (
 class Aws(Cloud[AwsSource]):
     name = "aws"
     title = "AWS SageMaker HyperPod"
+    other_names = ("amazon", "hyperpod", "sagemaker")
     example: ClassVar = {"regions": ["us-east-1"]}
     source_model = AwsSource
     operations = permissions.OPERATIONS

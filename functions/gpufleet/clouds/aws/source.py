@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from gpufleet.adapter.source import Source
 from gpufleet.model.scope import Scope
@@ -57,7 +57,7 @@ class AwsSource(Source):
     """The role to assume for reading: an ARN, or a name that exists in each account."""
     organization_role: str | None = None
     """The ARN of a role that may list the organization's accounts. Default: the credentials may."""
-    external_id: str | None = None
+    external_id: str | None = Field(default=None, repr=False)
     """Sent when assuming either role."""
 
     @field_validator("regions")

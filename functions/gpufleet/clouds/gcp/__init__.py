@@ -17,6 +17,7 @@ _CONSOLE = "https://console.cloud.google.com"
 class Gcp(Cloud[GcpSource]):
     name = "gcp"
     title = "Google Cluster Director"
+    other_names = ("google",)
     example: ClassVar = {"projects": ["my-project"], "regions": ["us-central1"]}
     source_model = GcpSource
     operations = permissions.OPERATIONS

@@ -16,6 +16,7 @@ from gpufleet_schemas import Cluster, Node
 class Oci(Cloud[OciSource]):
     name = "oci"
     title = "Oracle Cloud"
+    other_names = ("oracle",)
     example: ClassVar = {"regions": ["us-ashburn-1"], "compartments": ["ocid1.compartment.oc1..example"]}
     source_model = OciSource
     operations = permissions.OPERATIONS

@@ -17,6 +17,7 @@ from gpufleet_schemas import Cluster, Node
 class Yandex(Cloud[YandexSource]):
     name = "yandex"
     title = "Yandex Cloud"
+    other_names = ("yc",)
     example: ClassVar = {"folders": ["b1gexample0123456789"]}
     source_model = YandexSource
     operations = permissions.OPERATIONS
