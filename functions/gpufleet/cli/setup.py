@@ -1,7 +1,6 @@
 """`init`, `check` and `policy`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -18,15 +17,16 @@ commands = typer.Typer()
 def init(config: ConfigFile = None) -> None:
     """Write a commented config from the credentials on this machine. Never overwrites one."""
     from gpufleet.access.init import starter_config
-    from gpufleet.config import DEFAULT_FILE
+    from gpufleet.config import DEFAULT_FILE, find_config
+    from gpufleet.support.redaction import shown_path
 
-    path = Path(config or os.environ.get("GPUFLEET_CONFIG") or DEFAULT_FILE).expanduser()
+    path = find_config(config) or Path(DEFAULT_FILE)
     text, found = starter_config()
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
-        raise UsageError(f"cannot create {path}: {error.strerror}; nothing was written") from None
+        raise UsageError(f"cannot create {shown_path(path)}: {error.strerror}; nothing was written") from None
     if found:
         say(f"Wrote {path} for {', '.join(found)}. Next: gpufleet check, then gpufleet sync.")
     else:
