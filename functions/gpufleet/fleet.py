@@ -1,6 +1,7 @@
 """The Python API. Heavy parts (cloud SDKs, DuckDB) load when a method first needs them."""
 
 import os
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property
@@ -76,17 +77,23 @@ class Fleet:
         raise ConfigError("no gpufleet.toml here, and no AWS profile with a region; run `gpufleet init`")
 
     def sync(
-        self, *, only_due: bool = False, on_result: Callable[["SyncResult", int], None] | None = None
+        self,
+        *,
+        only_due: bool = False,
+        take_over: bool = False,
+        on_result: Callable[["SyncResult", int], None] | None = None,
     ) -> list["SyncResult"]:
         """Sync every scope. A failed scope gives a result with `errors`, and does not raise.
 
         `only_due` skips discovered scopes that have always been empty and were read not long ago.
+        `take_over` lets this config replace that of a deployed stack which is gone.
         `on_result` gets each result as it comes, with the number to expect.
         """
         from gpufleet.sync.engine import SyncResult
 
-        sources = self.sources
+        sources, began = self.sources, time.monotonic()
         targets, failures = self.engine.targets(sources)
+        seconds = self.config.deadline.total_seconds() - (time.monotonic() - began)
 
         def report(result: SyncResult) -> SyncResult:
             if on_result:
@@ -96,12 +103,18 @@ class Fleet:
         def sync_one(target: "Target") -> SyncResult:
             if only_due and not self.engine.is_due(target):
                 return report(SyncResult(str(target.scope), "skipped"))
-            return report(self.engine.sync(target))
+            return report(self.engine.sync(target, seconds=seconds, role="heir" if take_over else "guest"))
 
         results = [*map(report, failures), *run_each(sync_one, targets, _PARALLEL_SCOPES)]
         if not self.config.store.startswith("s3://"):
             self._tidy_folder()
         return results
+
+    def resend(self, *, give_up: bool = False) -> list["SyncResult"]:
+        """Publish every scope's waiting events now. `give_up` stops offering those that the bus refused."""
+        if self.config.bus is None:
+            raise UsageError("there is no `bus` in the config to send events to")
+        return run_each(lambda scope: self.engine.resend(scope, give_up=give_up), self.ledger.scopes())
 
     def check(self) -> list["Finding"]:
         """Try every call of every source, the store and the bus."""
@@ -124,7 +137,7 @@ class Fleet:
         def configured(scope: Scope) -> bool:
             return not self.config.sources or any(source.may_cover(scope) for source in self.config.sources)
 
-        return read_status(self.ledger, self.now(), Filter.of(filters), configured)
+        return read_status(self.ledger, self.now(), Filter.of(filters), configured, self.config.bus)
 
     def clusters(
         self, at: When | None = None, **filters: Unpack[FilterArguments]
@@ -162,7 +175,7 @@ class Fleet:
             raise UsageError("there is no `bus` in the config to send a test event to")
         event = sample_event(matching, self.now())
         bus.verify()
-        for code in bus.send([event.model_dump_json().encode()]).values():
+        if code := bus.send([event.model_dump_json().encode()])[0]:
             raise BusError(f"the bus {bus.name} refused the test event: {code}")
         return event
 
@@ -190,7 +203,10 @@ class Fleet:
     def compact(self, *, rebuild: bool = False) -> "Compacted":
         """Bring the history tables up to date and clean the store, as the deployed stack does by itself."""
         from gpufleet.history.tables.compactor import compact
+        from gpufleet.sync.neighbours import refuse_other_settings, shared_settings
 
+        for head in self.ledger.heads():
+            refuse_other_settings(head, {"retention": shared_settings(self.config)["retention"]})
         return compact(self.ledger, self.config, self.now(), seconds=float("inf"), rebuild=rebuild)
 
     def history(self) -> "History":

@@ -119,6 +119,8 @@ class EventData(Model):
     incident_ids: tuple[str, ...] = ()
     incidents: tuple[Incident, ...] = ()
     replaces: Replaced | None = None
+    moved_to: str | None = None
+    """On a removal: the scope that holds the record now, under the same id."""
     baseline: Baseline | None = None
 
     truncated: bool = False

@@ -125,7 +125,9 @@ class Backplane(HttpServer):
     def _bus(self, body: dict[str, Any]) -> Reply:
         if body["Name"].rpartition("/")[2] not in self.buses:
             return _json_error(400, "ResourceNotFoundException")
-        return Reply({"Name": body["Name"]})
+        is_arn = body["Name"].startswith("arn:")
+        arn = body["Name"] if is_arn else f"arn:aws:events:us-east-1:111122223333:event-bus/{body['Name']}"
+        return Reply({"Name": arn.rpartition("/")[2], "Arn": arn})
 
     def _secret(self, body: dict[str, Any]) -> Reply:
         if body["SecretId"] not in self.secrets:

@@ -88,7 +88,7 @@ def test_scaling_raises_nothing_above_info(synced, world, cluster):
     world.resize(cluster, 8, state="provisioning")
     events = synced.events()
     world.resize(cluster, 3)
-    events += synced.events()
+    events += synced.events() + synced.events()  # With no desired size, five at once are held for a sync.
     names = [event.name for event in events]
     assert (names.count("node.added"), names.count("node.removed")) == (3, 5)
     assert {event.data.severity for event in events} == {"info"}

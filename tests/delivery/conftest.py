@@ -6,7 +6,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from gpufleet.delivery.bus import Bus, batches
+from gpufleet.delivery.bus import Bus
 from gpufleet_schemas import Event, parse_event
 from gpufleet_sim.backplane import Backplane
 from gpufleet_sim.server import simulate
@@ -90,8 +90,8 @@ def route(moto, inbox):
         client.create_event_bus(Name=bus.name)
         client.put_rule(Name="rule", EventBusName=bus.name, EventPattern=json.dumps(pattern))
         client.put_targets(Rule="rule", EventBusName=bus.name, Targets=[{"Id": "inbox", "Arn": inbox.arn}])
-        for batch in batches([event.model_dump_json().encode() for event in events]):
-            assert bus.send(batch) == {}
+        for event in events:
+            assert bus.send([event.model_dump_json().encode()]) == [None]
         return {parse_event(body).id for body in inbox.bodies()}
 
     return route

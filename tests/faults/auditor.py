@@ -44,6 +44,7 @@ class Auditor:
         self.head = {"change_set": None, "snapshot": None, "run_id": None, "time": None, "last_event": 0}
         self.events, self.records, self.deliveries = [], {}, []
         self.open_alerts, self.held_since = {}, {}
+        self.published = set()
         self._ids, self._delivered = set(), set()
         self._gpus, self._reads = [], {}
 
@@ -97,7 +98,8 @@ class Auditor:
     def _on_head(self, head, objects):
         before, last_time, old_ids = self.head, self.time, set(self.records)
         self.head = head
-        assert last_time is None or last_time <= self.time, "a scope's time ran backwards"
+        was_rewound = head["clock"]["rewinds"] != before.get("clock", head["clock"])["rewinds"]
+        assert last_time is None or last_time <= self.time or was_rewound, "a scope's time ran backwards"
         events = []
         if head["change_set"] != before["change_set"]:
             assert head["change_set"], "a commit was overwritten"
@@ -108,10 +110,19 @@ class Auditor:
         assert head["last_event"] == len(self.events), "the head miscounts its events"
         if head["snapshot"] != before["snapshot"] or events:
             assert self.records == records_of(objects, head["snapshot"]), "events and snapshot differ"
-        unsent = set(range(1, head["published_through"] + 1)) - self._delivered
-        assert not unsent, "the cursor passed an event that was never delivered"
+        self.published = self._published(head, objects)
+        assert self.published <= self._delivered, "the cursor passed an event that was never delivered"
         if head["run_id"] != before["run_id"]:
             self._note_reads(old_ids - set(self.records))
+
+    def _published(self, head, objects):
+        """The numbers of the events that the head says the bus has."""
+        [cursor] = head["cursors"].values()
+        numbers = set(range(1, cursor["through"] + 1))
+        for key, bits in cursor["set_aside"].items():
+            first = lines_of(objects, key)[0]["first_event"]
+            numbers -= {first + place for place, bit in enumerate(f"{int(bits, 16):b}"[::-1]) if bit == "1"}
+        return numbers
 
     def _on_commit(self, event, objects):
         name, data = name_of(event), event["data"]

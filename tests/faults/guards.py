@@ -90,8 +90,8 @@ GUARDS = {
     "a missing node is listed again": Guard(always),
     "a missing cluster is listed again": Guard(always),
     "a node that either read saw is kept": Guard(giving("{}")),
-    "a sudden vanishing is held": Guard(giving("True")),
-    "a hold ends": Guard(giving("now")),
+    "a sudden vanishing is held": Guard(giving("{*previous, *nodes_by_id(previous)}")),
+    "a hold ends": Guard(giving("dict.fromkeys(ids, now)")),
     "the head swap is conditional": Guard(without_last_argument),
     "a first head is written only if absent": Guard(without_last_argument),
     "a loser does not swap again": Guard(only_if("current.head.run_id == head.run_id")),
@@ -104,9 +104,9 @@ GUARDS = {
     "a failed write stops the commit": Guard(errors_ignored),
     "only a winner publishes its events": Guard(giving("IT._replace(head=head)")),
     "a repeat keeps its id": Guard(
-        giving("IT | {'Detail': json.dumps(json.loads(event) | {'id': str(time.time())})}")
+        giving("IT | {'Detail': json.dumps(json.loads(event) | {'id': __import__(\"uuid\").uuid4().hex})}")
     ),
-    "a refused entry stays unpublished": Guard(giving("len(batch)")),
+    "a refused entry stays unpublished": Guard(giving("{each.number for each, _ in codes}")),
     "a bus that was deleted meanwhile has dropped them": Guard(skipped),
     "the cursor is moved on the latest head": Guard(giving("IT._replace(head=at.head)")),
     "a scope's time never runs backwards": Guard(giving("now")),
@@ -115,6 +115,18 @@ GUARDS = {
         giving("IT._replace(open=None if alert.name == 'group.short' else alert)")
     ),
     "an unwanted node's incident ends": Guard(giving("set()")),
+    "a failed read starts each hold afresh": Guard(giving("last.missing")),
+    "a quarter of a group is held": Guard(never),
+    "a node that may be in an unread cluster is kept": Guard(giving("{}")),
+    "an event that the cursor passes over is set aside": Guard(skipped),
+    "alerts go first": Guard(giving("deque(events)")),
+    "a wrong leap is rewound": Guard(never),
+    "an edited source remembers its scopes": Guard(giving("{}")),
+    "a sync whose settings differ from the stack's is refused": Guard(skipped),
+    "the shorter of two intervals applies": Guard(
+        giving("timedelta(seconds=self.interval_seconds)"), needs_history=True
+    ),
+    "a rewound commit is read with its corrected times": Guard(never, needs_history=True),
     "a gap is recorded": Guard(skipped, needs_history=True),
     "cleaning spares a sync in flight": Guard(giving("True"), needs_history=True),
 }

@@ -158,7 +158,7 @@ class Syncs(FleetChanges):
             if self.is_settled and not self.auditor.open_alerts:
                 break
         assert self.is_settled, "a removal is held for ever"
-        assert self.auditor.head["published_through"] == len(self.auditor.events), "an event was never sent"
+        assert len(self.auditor.published) == len(self.auditor.events), "an event was never sent"
         assert not self.auditor.open_alerts, "an alert was never resolved"
         self.tally.update(runs=1, events=len(self.auditor.events), deliveries=len(self.auditor.deliveries))
 
@@ -171,7 +171,7 @@ class Syncs(FleetChanges):
         for event in filter(is_record_event, auditor.audit(self.backplane.journal)):
             assert not self._is_false_removal(event), "something that exists was announced as removed"
             assert not self.is_settled, "an unchanged cloud made a record event"
-        if auditor.head.get("published_through") == len(auditor.events):
+        if len(auditor.published) == len(auditor.events):
             mirror = auditor.subscribers_mirror(self.backplane.objects, self.random)
             assert mirror == auditor.records, "a subscriber's mirror is unlike the snapshot"
         return result

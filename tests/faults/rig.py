@@ -140,7 +140,7 @@ class Rig:
 
 def await_stragglers():
     """A sync that fails leaves its other requests in flight. They belong to its step."""
-    while workers := [thread for thread in threading.enumerate() if thread.name.endswith("(drain)")]:
+    while workers := [thread for thread in threading.enumerate() if thread.name == "gpufleet-worker"]:
         try:
             workers[0].join(5)
         except RuntimeError:

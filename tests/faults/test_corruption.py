@@ -32,7 +32,7 @@ DAMAGE = {
     "zeroed in the middle": lambda body: body[:40] + bytes(8) + body[48:],
     "a web page": lambda body: b"<html>Please sign in</html>",
     "other JSON": edited(lambda text: b'{"format":1}'),
-    "a newer format": edited(lambda text: text.replace(b'"format":1', b'"format":99', 1)),
+    "a newer format": edited(lambda text: text.replace(b'"format":', b'"format":9', 1)),
 }
 
 
@@ -74,7 +74,7 @@ def test_the_real_command_refuses_with_no_traceback(synced, latest, store, kind)
     [
         *(("heads", {field: None}) for field in ("snapshot", "change_set", "sequence", "last_event")),
         ("heads", {"change_set": "changes/nonsense"}),
-        ("heads", {"published_through": 99}),
+        ("heads", {"cursors": {"": {"through": 99}}}),
         ("discovery", {"scopes": ["nonsense"]}),
     ],
     ids=str,

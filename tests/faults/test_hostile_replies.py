@@ -26,7 +26,8 @@ def test_a_cluster_that_drips_holds_up_no_removal_in_the_others(harness_for, wor
     errors = [error for result in harness.sync_all() for error in result.errors]
     assert [error.partition(":")[0] for error in errors] == ["cluster dripping"] * 4
     nodes = Counter((node.cluster_name, node.stale) for node in harness.fleet.nodes())
-    assert nodes == {("dripping", True): 4 * 3, ("shrinking", False): 4 * 2}
+    # Yandex has no desired size to explain the node that left, which may be in the dripping cluster.
+    assert nodes == {("dripping", True): 4 * 3, ("shrinking", False): 4 * 2, ("shrinking", True): 1}
 
 
 def test_a_process_exits_while_a_socket_drips_and_other_scopes_commit(harness_for, world):

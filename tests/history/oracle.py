@@ -23,8 +23,9 @@ def is_observed(site, cluster_id, time):
         present = cluster_id in seen.records
     last = [read for read in reads if read.time <= time][-1]
     following = next((read for read in reads if read.time > time), None)
-    in_time = following is not None and following.time - last.time <= 3 * last.interval
-    return in_time or time < last.time + last.interval
+    interval = min(last.interval, (following or last).interval)
+    in_time = following is not None and following.time - last.time <= 3 * interval
+    return in_time or time < last.time + interval
 
 
 def key_of(by, time, cluster, member=None):

@@ -7,6 +7,8 @@ import pytest
 from tests.reconcile.scene import START, Scene, cluster, seen, unlisted
 
 TWO = cluster("a b")
+ALL = "a b c0 d e f g h"
+EIGHT = cluster(ALL)
 # The cluster as last known, the next read, and the nodes that the store must then hold.
 READS = {
     "the listing fails": (TWO, unlisted(), "a b"),
@@ -20,6 +22,15 @@ READS = {
     "its only node vanishes": (cluster("a"), seen(cluster("")), ""),
     "its nodes are listed as deleted": (TWO, seen(cluster(""), dead=["a", "b"]), ""),
     "its group is scaled to zero": (TWO, seen(cluster("", 0)), ""),
+    "three of eight vanish": (EIGHT, seen(cluster("a b c0 d e")), ALL),
+    "two of four vanish": (cluster("a b d e"), seen(cluster("a b")), "a b"),
+    "three of twelve vanish": (cluster(f"{ALL} i j k l"), seen(cluster(f"{ALL} i")), f"{ALL} i"),
+    "three of eight are scaled down": (EIGHT, seen(cluster("a b c0 d e", 5)), "a b c0 d e"),
+    "a scale-down explains too few": (EIGHT, seen(cluster("a b", 6)), ALL),
+    "three of eight are listed as deleted": (EIGHT, seen(cluster("a b c0 d e"), dead="fgh"), "a b c0 d e"),
+    "an autoscaler takes three": (cluster("a b+dynamic d+dynamic e+dynamic"), seen(cluster("a")), "a"),
+    "one leaves while another cluster is unread": (TWO, seen(cluster("a"), unread=["d"]), "a b"),
+    "one is scaled down while another is unread": (TWO, seen(cluster("a", 1), unread=["d"]), "a"),
     "it is listed as deleted": (TWO, seen(dead=["c"]), None),
     "it was being deleted": (cluster("a b", state="terminating"), seen(), None),
     "its nodes were terminating": (cluster("a:terminating b:terminating"), seen(), None),
@@ -50,6 +61,29 @@ def test_a_hold_lasts_half_an_interval(minutes, kept):
     scene.sync(seen())
     scene.sync(seen(), minutes)
     assert nodes_of(scene) == kept
+
+
+@pytest.mark.parametrize("failure", [unlisted(), seen(unread=["c"])], ids=["scope", "cluster"])
+def test_a_failed_read_starts_a_hold_afresh(failure):
+    scene = Scene()
+    scene.sync(seen(TWO))
+    assert [scene.events(read) for read in (seen(), failure, seen())] == [[], [], []]
+    assert "cluster.removed c" in scene.events(seen())
+
+
+def test_other_nodes_missing_from_the_second_read_confirm_nothing():
+    scene = Scene()
+    scene.sync(seen(EIGHT))
+    assert [scene.events(seen(cluster(nodes))) for nodes in ("a b c0 d", "e f g h", ALL)] == [[], [], []]
+
+
+def test_a_node_that_may_be_in_an_unread_cluster_is_kept_for_a_day():
+    scene = Scene()
+    scene.sync(seen(TWO))
+    read = seen(cluster("a"), unread=["d"])
+    scene.sync(read)
+    assert "node.removed b" not in scene.events(read, minutes=24 * 60 - 1)
+    assert "node.removed b" in scene.events(read, minutes=1)
 
 
 def test_a_cluster_that_returns_makes_no_event_and_is_held_afresh():

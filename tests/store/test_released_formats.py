@@ -9,13 +9,20 @@ import pytest
 
 from gpufleet import Fleet
 from gpufleet.model.change_set import FORMAT
+from gpufleet.model.observation import Observation
+from gpufleet.model.scope import Scope
+from gpufleet.reconcile import reconcile
 from gpufleet.store.formats import encode_head
+from gpufleet.sync.commit import write_commit
+from gpufleet.sync.engine import new_run
 from tests.store.released.record import answers
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(
+    params=sorted(Path(__file__).parent.glob("released/format-*.zip")), ids=lambda path: path.stem
+)
 def released(request, tmp_path):
-    with zipfile.ZipFile(Path(__file__).parent / f"released/format-{request.param}.zip") as archive:
+    with zipfile.ZipFile(request.param) as archive:
         archive.extractall(tmp_path)
     (tmp_path / "gpufleet.toml").write_text('store = "store"\nbus = "gpufleet"\n')
     recorded = json.loads((tmp_path / "answers.json").read_text())
@@ -46,8 +53,34 @@ def test_it_gives_the_answers_it_gave_before_and_after_a_rebuild(released):
 def test_its_heads_lose_nothing_and_can_be_built_on(released, backplane):
     fleet, _ = released
     for head in fleet.ledger.heads():
-        stored = fleet.ledger.objects.get(f"heads/{head.scope}.json").body
-        assert_kept(json.loads(stored), json.loads(encode_head(head)))
+        stored = json.loads(fleet.ledger.objects.get(f"heads/{head.scope}.json").body)
+        if stored.pop("format") == 1:
+            assert head.unpublished("gpufleet") == stored["last_event"] - stored.pop("published_through")
+        assert_kept(stored, json.loads(encode_head(head)))
     assert fleet.retire("aws/111122223333/us-east-1").ok
     names = {entry["DetailType"] for entry in backplane.delivered}
     assert {"node.failed", "cluster.incident", "cluster.incident_resolved", "group.restored"} <= names
+
+
+@pytest.mark.parametrize(
+    "released", [Path(__file__).parent / "released/format-1.zip"], indirect=True, ids=["1"]
+)
+def test_a_sync_carries_on_with_its_incidents_and_backlog_and_makes_no_event(released, backplane):
+    fleet, _ = released
+    scope = Scope("aws", "111122223333", "us-east-1")
+    before = fleet.ledger.head(scope).head
+    [incident] = before.health.incidents
+    held = fleet.ledger.snapshot(before)
+    waiting = [event.id for event in fleet.events(since="2027-01-01", until="2027-01-03", cloud="aws")]
+    waiting = waiting[-before.unpublished() :]
+
+    run = new_run(fleet.config, before, fleet.now() + fleet.config.interval, "")
+    commit = reconcile(run, before, held, Observation(read=held))
+    assert commit.events == []
+    write_commit(fleet.ledger, fleet.ledger.head(scope), commit, has_bus=True)
+    assert fleet.engine.resend(scope).published == len(waiting) > 0
+
+    after = fleet.ledger.head(scope).head
+    assert sorted(entry["Detail"]["id"] for entry in backplane.delivered) == sorted(waiting)
+    assert (after.health.incidents, after.health.alerts) == ((incident,), before.health.alerts)
+    assert json.loads(fleet.ledger.objects.get(f"heads/{scope}.json").body)["format"] == FORMAT

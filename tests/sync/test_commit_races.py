@@ -98,7 +98,8 @@ def test_a_lost_cursor_write_repeats_events_under_the_same_ids(on_aws, world, cl
 def test_a_cursor_moved_by_another_publisher_costs_no_fetch(on_aws, world, cluster, backplane):
     def other_publisher_advances():
         head = json.loads(backplane.objects[HEAD])
-        backplane.objects[HEAD] = json.dumps(head | {"published_through": head["last_event"]}).encode()
+        cursors = {bus: {"through": head["last_event"]} for bus in head["cursors"]}
+        backplane.objects[HEAD] = json.dumps(head | {"cursors": cursors}).encode()
 
     world.resize(cluster, 5)
     backplane.buses.clear()

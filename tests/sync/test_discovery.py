@@ -93,3 +93,30 @@ def test_a_source_whose_scopes_are_unknown_loses_no_cluster_to_anothers_filter(h
     cache.unlink()
     assert harness.names() == []
     assert {cluster.name for cluster in harness.fleet.clusters()} == {"a", "b"}
+
+
+def test_mistyped_credentials_leave_the_known_scopes_to_go_stale_and_recover(discovering):
+    right = discovering.sources[0]["credentials"]
+    discovering.configure({"credentials": "file:nowhere.json"})
+    names = [event.name for _ in range(4) for result in discovering.sync_all() for event in result.events]
+    assert names == ["sync.stale"] * 2
+    discovering.configure({"credentials": right, "exclude": "unrelated"})
+    assert discovering.names() == ["sync.recovered"] * 2
+
+
+@pytest.mark.parametrize("noticed", [True, False], ids=["before the edit", "with the edit"])
+def test_an_unrelated_exclude_forgets_no_scope_that_dropped_out(discovering, world, noticed):
+    cluster = world.clusters.pop()
+    results = discovering.sync_all(minutes=60) if noticed else []
+    discovering.configure({"exclude": "unrelated"})
+    results += discovering.sync_all() + discovering.sync_all(minutes=15)
+    assert [event.name for result in results for event in result.events] == ["sync.stale"]
+    world.clusters.append(cluster)
+    assert discovering.names(minutes=60) == ["sync.recovered"]
+
+
+def test_a_scope_that_an_edit_excludes_is_left_alone_even_after_a_later_mistake(discovering):
+    discovering.configure({"exclude": OTHER})
+    assert [result.scope for result in discovering.sync_all()] == [f"yandex/{HOME}"]
+    discovering.configure({"exclude": None, "include": HOME, "credentials": "file:nowhere.json"})
+    assert [result.scope for result in discovering.sync_all()[1:]] == [f"yandex/{HOME}"]

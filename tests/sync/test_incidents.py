@@ -167,6 +167,7 @@ def test_with_no_desired_size_a_lost_node_is_awaited_for_a_day(harness_for, worl
     harness.events()
     del cluster.groups[0].nodes[:2]
     assert harness.names() == ["node.removed"] * 2
+    assert harness.names(minutes=24 * 60) == []  # One clock's word that a day has passed ends nothing.
     assert harness.names(minutes=24 * 60) == ["cluster.incident_resolved"]
 
 

@@ -12,7 +12,7 @@ def test_the_baseline_counts_and_points_at_its_snapshot(harness_for, world, clus
     assert (baseline.nodes, baseline.gpus, baseline.uncounted_nodes, baseline.failed_nodes) == (5, 32, 1, 1)
     with gzip.open(baseline.snapshot) as file:
         header, *records = map(json.loads, file)
-    assert header["format"] == 1
+    assert header["format"] == 2
     assert [r["id"] for r in records if r["state"] == "failed"] == list(baseline.broken)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gpufleet.adapter.pacing import Pacer
+from gpufleet.support import deadlines
 from gpufleet.support.failures import (
     CloudError,
     Denied,
@@ -28,6 +29,7 @@ R = TypeVar("R")
 MAX_PAGES = 5_000
 MAX_ITEMS = 200_000
 CALL_TIMEOUT_SECONDS = 20.0
+_MAX_CALL_SECONDS = 45.0
 _ATTEMPTS: dict[type[CloudError], int] = {Throttled: 6, Unavailable: 3}
 
 
@@ -60,11 +62,13 @@ class Caller:
         self._label = label
         self._deadline = time.monotonic() + seconds
         self._slots = threading.Semaphore(concurrency)
-        self._pacer = Pacer()
+        self._pacers: dict[str, Pacer] = {}
+        # One reply that drips must leave its slot to others well before the deadline.
+        self._call_seconds = min(seconds / 2, _MAX_CALL_SECONDS)
 
     @property
     def remaining(self) -> float:
-        return max(0.0, self._deadline - time.monotonic())
+        return max(0.0, min(self._deadline - time.monotonic(), deadlines.remaining()))
 
     @property
     def timeout(self) -> float:
@@ -133,22 +137,28 @@ class Caller:
         return [self.result(future) for future in start_each(work, items, self.concurrency)]
 
     def _attempt(self, operation: Operation, request: Callable[[], T], attempt: int) -> T:
-        with self._slots:
-            began = self._pacer.wait_turn(self._deadline)
+        # Each operation has its own limit, and one that waits for its turn must not hold a slot meanwhile.
+        pacer = self._pacers.get(operation.name) or self._pacers.setdefault(operation.name, Pacer())
+        if not pacer.wait_turn(self._deadline, may_give_up=not operation.required):
+            raise Throttled("it is throttled at any pace")
+        with self._slots, deadlines.deadline(min(self.remaining, self._call_seconds)):
+            began = time.monotonic()
             if not self.remaining:
                 raise OutOfTime("the deadline passed")
             try:
                 reply = request()
             except Exception as raised:
-                error = as_cloud_error(raised)
+                error = (
+                    as_cloud_error(raised) if deadlines.remaining() else OutOfTime("no answer came in time")
+                )
                 log_call(self._label, operation.name, began, attempt, f"{error.kind} ({error.cause})")
                 if isinstance(error, Throttled):
-                    self._pacer.throttled(began)
+                    pacer.throttled(began)
                 raise error from None
-            log_call(self._label, operation.name, began, attempt, "ok")
-            self._pacer.succeeded()
-            self.answered.add(operation.name)
-            return reply
+        log_call(self._label, operation.name, began, attempt, "ok")
+        pacer.succeeded()
+        self.answered.add(operation.name)
+        return reply
 
     def _failed(self, operation: Operation, error: CloudError) -> CloudError:
         error.operation = error.operation or operation.name

@@ -84,6 +84,8 @@ class Cloud(ABC, Generic[S]):
     """The keys of a minimal source, for `gpufleet init`."""
     operations: ClassVar[tuple[Operation, ...]]
     concurrency: ClassVar[int] = 16
+    nodes_can_move: ClassVar[bool] = True
+    """Whether a machine can leave one cluster for another."""
     node_operation: ClassVar[Operation | None] = None
     """A per-node call. The core makes it for nodes that have it pending, and for each node once a day."""
 

@@ -13,6 +13,10 @@ from gpufleet.support.redaction import has_secret_form
 from gpufleet.support.secrets import shown_reference
 
 
+def _matches(globs: tuple[str, ...], names: tuple[str | None, ...]) -> bool:
+    return any(fnmatchcase(name, glob) for name in names if name for glob in globs)
+
+
 class Source(ConfigModel):
     cloud: str
     credentials: str | None = None
@@ -62,17 +66,16 @@ class Source(ConfigModel):
         """False if the config alone shows that the scope is not this source's."""
 
     @property
-    def filters_clusters(self) -> bool:
-        """Whether it may leave out some of a scope's clusters."""
-        return False
+    def cluster_filters(self) -> tuple[str, ...]:
+        """The conditions by which it leaves out some of a scope's clusters, as a person would read them."""
+        return ()
+
+    def excludes(self, *names: str | None) -> bool:
+        return _matches(self.exclude, names)
 
     def admits(self, *names: str | None) -> bool:
         """Whether `include` and `exclude` let through what discovery found under these ids and names."""
-
-        def matches(patterns: tuple[str, ...]) -> bool:
-            return any(fnmatchcase(name, pattern) for name in names if name for pattern in patterns)
-
-        return (not self.include or matches(self.include)) and not matches(self.exclude)
+        return (not self.include or _matches(self.include, names)) and not self.excludes(*names)
 
     def deploy_problems(self) -> list[str]:
         """The lines to change before this source can run on Lambda."""

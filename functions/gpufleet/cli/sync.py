@@ -1,4 +1,4 @@
-"""`sync` and `retire`."""
+"""`sync`, `resend` and `retire`."""
 
 import sys
 import time
@@ -23,6 +23,10 @@ _BRIEF = ("scope", "outcome", "clusters", "nodes", "events", "published", "secon
 @commands.command(epilog=examples("sync", "sync --watch", "sync --config prod.toml -o json"))
 def sync(
     watch: Annotated[bool, typer.Option("--watch", help="Keep syncing on the config's interval.")] = False,
+    take_over: Annotated[
+        bool,
+        typer.Option("--take-over", help="Sync a store whose deployed stack is gone, with other settings."),
+    ] = False,
     output: Output = Format.table,
     config: ConfigFile = None,
 ) -> None:
@@ -30,11 +34,24 @@ def sync(
     fleet = load(config)
     while True:
         began = time.monotonic()
-        ok = _report(_sync_once(fleet, only_due=watch), output)
+        ok = _report(_sync_once(fleet, only_due=watch, take_over=take_over), output)
         if not watch:
             raise typer.Exit(0 if ok else 1)
         sys.stdout.flush()
         time.sleep(max(0.0, began + fleet.config.interval.total_seconds() - time.monotonic()))
+
+
+@commands.command(epilog=examples("resend", "resend --give-up"))
+def resend(
+    give_up: Annotated[
+        bool, typer.Option("--give-up", help="Stop offering refused events. They stay in the store.")
+    ] = False,
+    output: Output = Format.table,
+    config: ConfigFile = None,
+) -> None:
+    """Publish the events that are waiting or that the bus refused, without reading any cloud."""
+    results = load(config).resend(give_up=give_up)
+    raise typer.Exit(0 if _report(results, output, ("scope", "published", "unpublished")) else 1)
 
 
 @commands.command(epilog=examples("retire aws/111122223333/us-east-1", "retire yandex/b1gexample --undo"))
@@ -49,9 +66,9 @@ def retire(
     raise typer.Exit(0 if _report([result], output) else 1)
 
 
-def _sync_once(fleet: "Fleet", only_due: bool) -> list["SyncResult"]:
+def _sync_once(fleet: "Fleet", only_due: bool, take_over: bool) -> list["SyncResult"]:
     with _progress() as advance:
-        results = fleet.sync(only_due=only_due, on_result=advance)
+        results = fleet.sync(only_due=only_due, take_over=take_over, on_result=advance)
     if not results:
         say("warning: the sources lead to no scope; check their `include` and `exclude`.")
     return results
@@ -71,10 +88,10 @@ def _progress() -> Iterator[Callable[["SyncResult", int], None] | None]:
         yield lambda _, total: progress.update(task, advance=1, total=total)
 
 
-def _report(results: list["SyncResult"], output: Format) -> bool:
+def _report(results: list["SyncResult"], output: Format, brief: tuple[str, ...] = _BRIEF) -> bool:
     for result in results:
         for kind, messages in (("warning", result.warnings), ("error", result.errors)):
             for message in messages:
                 say(f"{kind}: {result.scope}: {message}")
-    print_rows([result.summary() for result in results], output, brief=_BRIEF)
+    print_rows([result.summary() for result in results], output, brief=brief)
     return all(result.ok for result in results)

@@ -1,14 +1,14 @@
 """PutEvents on a Classic EventBridge bus, within its limits and with every entry's result checked."""
 
 import json
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from gpufleet.errors import BusError
-from gpufleet.support.aws import own_client, region_of
-from gpufleet_schemas.events import EVENT_SOURCE, TYPE_PREFIX
+from gpufleet.model.change_set import PackedEvent
+from gpufleet.support.aws import aws_errors, explain, own_client, region_of
+from gpufleet_schemas.events import EVENT_SOURCE
 
 if TYPE_CHECKING:
     from mypy_boto3_events import EventBridgeClient
@@ -19,19 +19,26 @@ MAX_EVENT_BYTES = 64_000
 _MAX_ENTRIES = 10
 _MAX_CALL_BYTES = 900_000
 _MAX_LISTED = 100
-_RETRIED = ("InternalFailure", "InternalException", "ThrottlingException")
-_ATTEMPTS = 3
+TRANSIENT = ("InternalFailure", "InternalException", "ThrottlingException")
+"""The error codes of an entry that is worth sending again at once."""
 
 
 class Bus:
     def __init__(self, name: str) -> None:
         self.name = name
+        self._arn: str | None = None
         self._client: EventBridgeClient | None = None
 
     def verify(self) -> None:
         """PutEvents accepts and drops events for a bus that does not exist."""
         with self._events("DescribeEventBus") as client:
-            client.describe_event_bus(Name=self.name)
+            self._arn = client.describe_event_bus(Name=self.name).get("Arn", self.name)
+
+    def arn(self) -> str:
+        """One name means another bus in each account and region, so only this tells buses apart."""
+        if self._arn is None:
+            self.verify()
+        return str(self._arn)
 
     def probe(self) -> None:
         """Try the permission to publish with an entry that the bus will refuse, so that no one gets it."""
@@ -46,60 +53,44 @@ class Bus:
         if code.startswith(("AccessDenied", "NotAuthorized")):
             raise BusError(f"PutEvents on the bus {self.name} failed: {code}. Allow events:PutEvents.")
 
-    def send(self, batch: Sequence[bytes]) -> dict[int, str]:
-        """Send one of `batches`. Returns the error code of each event that was refused, by position."""
-        entries = {position: self._entry(event) for position, event in enumerate(batch)}
-        refused: dict[int, str] = {}
-        for attempt in range(_ATTEMPTS):
-            time.sleep(0.1 * attempt)
-            with self._events("PutEvents") as client:
-                results = client.put_events(Entries=list(entries.values())).get("Entries", [])
-            if len(results) != len(entries):
-                raise BusError(
-                    f"PutEvents on {self.name} answered for {len(results)} of {len(entries)} events"
-                )
-            for position, result in zip(list(entries), results, strict=True):
-                refused.pop(position, None)
-                if result.get("ErrorCode") or not result.get("EventId"):
-                    refused[position] = result.get("ErrorCode") or "no event id"
-                if refused.get(position) not in _RETRIED:
-                    del entries[position]
-            if not entries:
-                break
-        return refused
+    def send(self, batch: Sequence[bytes]) -> list[str | None]:
+        """Each event's error code, or None if it was accepted. The events must be `fitted`."""
+        with self._events("PutEvents") as client:
+            try:
+                results = client.put_events(Entries=list(map(self._entry, batch))).get("Entries", [])
+            except client.exceptions.ClientError as error:
+                if (code := error.response["Error"].get("Code")) != "ValidationException":
+                    raise
+                # One bad entry fails the whole call, and must not take the others with it.
+                return [self.send([event])[0] for event in batch] if len(batch) > 1 else [code]
+        if len(results) != len(batch):
+            raise BusError(f"PutEvents on {self.name} answered for {len(results)} of {len(batch)} events")
+        return [each.get("ErrorCode") or (None if each.get("EventId") else "no event id") for each in results]
 
     def _entry(self, event: bytes) -> "BusEntry":
         # Guard: a repeat keeps its id.
         return {
             "EventBusName": self.name,
             "Source": EVENT_SOURCE,
-            "DetailType": json.loads(event)["type"].removeprefix(TYPE_PREFIX),
+            "DetailType": PackedEvent.of(event).name,
             "Detail": event.decode(),
         }
 
     @contextmanager
     def _events(self, call: str) -> Iterator["EventBridgeClient"]:
-        from botocore.exceptions import BotoCoreError, ClientError
-
         try:
             self._client = self._client or own_client("events", region_of(self.name))
             yield self._client
-        except (BotoCoreError, ClientError) as error:
+        except aws_errors() as error:
             raise BusError(
-                f"{call} on the bus {self.name} failed: {str(error).rstrip('.')}. "
+                f"{call} on the bus {self.name} failed: {explain(error)}. "
                 f"Check that the bus exists and that events:{call} is allowed."
-            ) from error
+            ) from None
 
 
-def batches(events: Sequence[bytes]) -> Iterator[list[bytes]]:
-    batch: list[bytes] = []
-    for event in map(fitted, events):
-        if len(batch) == _MAX_ENTRIES or (batch and sum(map(len, batch)) + len(event) > _MAX_CALL_BYTES):
-            yield batch
-            batch = []
-        batch.append(event)
-    if batch:
-        yield batch
+def has_room(batch: Sequence[bytes], event: bytes) -> bool:
+    """Whether one call can carry this event too."""
+    return not batch or (len(batch) < _MAX_ENTRIES and sum(map(len, batch)) + len(event) <= _MAX_CALL_BYTES)
 
 
 def fitted(event: bytes) -> bytes:

@@ -60,7 +60,9 @@ class Worker:
             return
         # The engine stops fetching early enough to commit within these seconds.
         seconds = context.get_remaining_time_in_millis() / 1000 * 0.9
-        result = self._fleet.engine.sync(target, requested_at=request.requested_at, seconds=seconds)
+        result = self._fleet.engine.sync(
+            target, requested_at=request.requested_at, seconds=seconds, role="stack"
+        )
         log = logger.error if result.errors else logger.warning if result.warnings else logger.info
         log("sync", extra=result.summary())
         count(STALE, int(result.stale))

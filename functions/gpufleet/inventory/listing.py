@@ -1,6 +1,6 @@
 """Clusters, groups and nodes as rows, each saying whether it is stale."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple, TypeVar
 
@@ -31,6 +31,8 @@ R = TypeVar("R", ClusterRow, GroupRow, NodeRow)
 class ClusterView(NamedTuple):
     packed: PackedCluster
     stale: bool
+    missing: Container[str] = ()
+    """Nodes that are kept, and so stale, although the last read lacked them."""
 
 
 def read_scopes(ledger: Ledger, wanted: Filter) -> list[tuple[Head, Snapshot]]:
@@ -38,12 +40,24 @@ def read_scopes(ledger: Ledger, wanted: Filter) -> list[tuple[Head, Snapshot]]:
         head = ledger.head(scope).head
         return head, ledger.snapshot(head)
 
-    return run_each(read, [scope for scope in ledger.scopes() if wanted.allows_cloud(scope.cloud)])
+    scopes = run_each(read, [scope for scope in ledger.scopes() if wanted.allows_cloud(scope.cloud)])
+    # A cluster that has just moved is in two scopes, and belongs to the one that read it last.
+    reads = sorted(
+        (s.read_at, head.scope, id)
+        for head, _ in scopes
+        for id, s in head.reads.clusters.items()
+        if s.read_at
+    )
+    home = {id: scope for _, scope, id in reads}
+    return [
+        (head, {id: held for id, held in snapshot.items() if home.get(id, head.scope) == head.scope})
+        for head, snapshot in scopes
+    ]
 
 
 def current_views(ledger: Ledger, now: datetime, wanted: Filter) -> list[ClusterView]:
     return [
-        ClusterView(packed, head.reads.is_stale(now, id))
+        ClusterView(packed, head.reads.is_stale(now, id), head.reads.missing)
         for head, snapshot in read_scopes(ledger, wanted)
         for id, packed in snapshot.items()
     ]
@@ -78,7 +92,7 @@ def list_nodes(views: Iterable[ClusterView], wanted: Filter) -> list[NodeRow]:
             key=lambda member: (member.group, len(member.name or ""), member.name or ""),
         )
         if (not wanted.states or member.state in wanted.states)
-        and wanted.allows(node := _parse(NodeRow, member, view.stale), cluster)
+        and wanted.allows(node := _parse(NodeRow, member, view.stale or member.id in view.missing), cluster)
     ]
 
 

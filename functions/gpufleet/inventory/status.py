@@ -74,7 +74,9 @@ def is_held(node: Packed[Node]) -> bool:
     return waiting or node.state in ("ready", "maintenance", "failed")
 
 
-def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Callable[[Scope], bool]) -> Status:
+def read_status(
+    ledger: Ledger, now: datetime, wanted: Filter, configured: Callable[[Scope], bool], bus: str | None
+) -> Status:
     held: dict[tuple[str, str], list[Packed[Node]]] = defaultdict(list)
     broken: list[Broken] = []
     short: list[Short] = []
@@ -96,7 +98,7 @@ def read_status(ledger: Ledger, now: datetime, wanted: Filter, configured: Calla
             short += (group for group in _short(head, whole, stale) if group.group in packed.groups)
         incidents += sum(open.cluster_id in shown for open in head.health.incidents)
         nodes = sum(len(packed.nodes) for packed in snapshot.values())
-        scopes.append(_scope_status(head, now, len(snapshot), nodes, configured(head.where)))
+        scopes.append(_scope_status(head, now, len(snapshot), nodes, configured(head.where), bus))
     gpus = [
         GpuTotal(
             cloud=cloud,
@@ -151,14 +153,17 @@ def _short(head: Head, packed: PackedCluster, stale: bool) -> Iterator[Short]:
             )
 
 
-def _scope_status(head: Head, now: datetime, clusters: int, nodes: int, configured: bool) -> ScopeStatus:
+def _scope_status(
+    head: Head, now: datetime, clusters: int, nodes: int, configured: bool, bus: str | None
+) -> ScopeStatus:
     return ScopeStatus(
         scope=head.scope,
         read_at=head.reads.listing.read_at,
-        stale=any(head.reads.is_stale(now, id) for id in (None, *head.reads.clusters)),
+        stale=bool(head.reads.missing)
+        or any(head.reads.is_stale(now, id) for id in (None, *head.reads.clusters)),
         clusters=clusters,
         nodes=nodes,
-        unpublished=head.unpublished,
+        unpublished=head.unpublished(bus),
         configured=configured,
         errors=list(head.reads.errors),
         warnings=list(head.reads.warnings),

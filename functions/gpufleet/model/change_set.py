@@ -1,12 +1,15 @@
 """What one commit changed: its events, and the gaps and incidents that history needs."""
 
+import re
 from typing import NamedTuple
 
 from gpufleet_schemas import Event, Incident
 from gpufleet_schemas.base import Model, Time
 
-FORMAT = 1
+FORMAT = 2
 """Raise it for any change that an older version would misread, or lose by rewriting a head."""
+
+_TYPE = re.compile(rb'"type": ?"gpufleet\.([^"]+)"')
 
 
 class Versioned(Model):
@@ -19,6 +22,12 @@ class PackedEvent(NamedTuple):
     name: str
     line: bytes
     """The CloudEvent as JSON."""
+
+    @classmethod
+    def of(cls, line: bytes) -> "PackedEvent":
+        """The name is found without parsing the rest. An event's own `type` comes before its data."""
+        found = _TYPE.search(line)
+        return cls(found[1].decode() if found else "", line)
 
     def event(self) -> Event:
         return Event.model_validate_json(self.line)

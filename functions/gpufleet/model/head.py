@@ -3,13 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import Annotated
 
+from pydantic import BeforeValidator, PlainSerializer
+
+from gpufleet.model.clock import Clock
 from gpufleet.model.scope import Scope
 from gpufleet_schemas import Incident
 from gpufleet_schemas.base import Time
 
 FRESH_INTERVALS = 3
 """A read counts as observed until the next one if that comes within this many intervals."""
+FIRST_BUS = ""
+"""The key of the cursor that the first bus to be reached takes over."""
+_IN_USE = timedelta(days=1)
+
+_Bits = Annotated[
+    int,
+    BeforeValidator(lambda bits: int(bits, 16) if isinstance(bits, str) else bits),
+    PlainSerializer(lambda bits: f"{bits:x}"),
+]
 
 
 @dataclass(frozen=True)
@@ -38,13 +51,17 @@ class ReadStatus:
     error: str | None = None
     failing_since: Time | None = None
     held_since: Time | None = None
-    """When its removal, or that of all its nodes, was first seen and held."""
+    """When its removal, or that of many of its nodes, was first seen and held."""
+    first_read_at: Time | None = None
 
-    def observed_until(self, next_read: datetime) -> datetime | None:
+    def observed_until(
+        self, next_read: datetime, next_interval: timedelta = timedelta.max
+    ) -> datetime | None:
         """Until when the last read counts as observed, if the next comes at `next_read`."""
         if self.read_at is None:
             return None
-        interval = timedelta(seconds=self.interval_seconds)
+        # Guard: the shorter of two intervals applies.
+        interval = min(timedelta(seconds=self.interval_seconds), next_interval)
         is_in_time = next_read - self.read_at <= FRESH_INTERVALS * interval
         return next_read if is_in_time else self.read_at + interval
 
@@ -62,6 +79,10 @@ class Reads:
     clusters: Mapping[str, ReadStatus] = field(default_factory=dict)
     excluded: tuple[str, ...] = ()
     """Clusters that exist but that filters leave out."""
+    declared: tuple[str, ...] = ()
+    """Groups whose desired size comes from the config."""
+    missing: Mapping[str, Time] = field(default_factory=dict)
+    """Clusters and nodes that are kept although every read since this time has lacked them."""
     ever_held_clusters: bool = False
     described_through: Time | None = None
     """When the daily round of per-node calls last moved on."""
@@ -128,6 +149,23 @@ class Health:
 
 
 @dataclass(frozen=True)
+class Cursor:
+    """Which of a scope's events a bus has accepted."""
+
+    through: int
+    """It has every event up to this number, except those that are set aside."""
+    set_aside: Mapping[str, _Bits] = field(default_factory=dict)
+    """For the key of a change set, a bit for each of its events that the bus lacks, the first one lowest."""
+    used_at: Time | None = None
+
+    def has_all_before(self, change_set: str, first_event: int) -> bool:
+        return self.through >= first_event - 1 and all(key >= change_set for key in self.set_aside)
+
+    def unpublished(self, last_event: int) -> int:
+        return last_event - self.through + sum(bits.bit_count() for bits in self.set_aside.values())
+
+
+@dataclass(frozen=True)
 class Head:
     scope: str
     run_id: str = ""
@@ -135,16 +173,40 @@ class Head:
     time: Time | None = None
     """When that sync began."""
     retired: bool = False
-    published_through: int | None = None
-    """The number up to which events have reached the bus; None if the scope has never had one."""
     chain: Chain = field(default_factory=Chain)
     reads: Reads = field(default_factory=Reads)
     health: Health = field(default_factory=Health)
+    clock: Clock = field(default_factory=Clock)
+    cursors: Mapping[str, Cursor] = field(default_factory=dict)
+    """By the ARN of each bus. A scope that has never had a bus has none."""
+    stack_settings: Mapping[str, str] | None = None
+    """If a deployed stack syncs the scope, the settings that any other sync must share."""
+    overflow: str | None = None
+    """The key of the object that holds what grows with the number of nodes, if that is large."""
 
     @property
     def where(self) -> Scope:
         return Scope.parse(self.scope)
 
     @property
-    def unpublished(self) -> int:
-        return 0 if self.published_through is None else self.chain.last_event - self.published_through
+    def trusted_time(self) -> datetime | None:
+        """A time that has certainly come: the scope's own, or that from before an unconfirmed leap."""
+        return self.clock.leap.start if self.clock.leap else self.time
+
+    def cursor(self, bus: str | None = None) -> Cursor | None:
+        """The cursor of the bus with this ARN or name.
+
+        A bus that has none starts where the one furthest behind stands, of those lately in use. So what
+        was waiting goes to a bus whose name has been corrected.
+        """
+        named = [each for arn, each in self.cursors.items() if bus and bus in (arn, arn.rpartition("/")[2])]
+        candidates = named or list(self.cursors.values())
+        latest = max((each.used_at for each in candidates if each.used_at), default=None)
+        in_use = (
+            each for each in candidates if not (latest and each.used_at) or latest - each.used_at < _IN_USE
+        )
+        return max(in_use, key=lambda each: each.unpublished(self.chain.last_event), default=None)
+
+    def unpublished(self, bus: str | None = None) -> int:
+        cursor = self.cursor(bus)
+        return cursor.unpublished(self.chain.last_event) if cursor else 0

@@ -21,6 +21,8 @@ class Run:
     scope: Scope
     id: str
     time: datetime
+    """The scope's time: the clock's, unless an earlier sync was later."""
+    clock_time: datetime
     interval: timedelta
     idle_interval: timedelta
     """The interval for as long as the scope has never held a cluster."""
@@ -28,6 +30,7 @@ class Run:
     shortfall_tolerance: float
     supplies: Mapping[str, Sequence[str]]
     """The fields that each of the cloud's optional operations supplies."""
+    nodes_can_move: bool
     console_url: Callable[[Scope, Cluster | None, Node | None], str]
     store_address: str
     snapshot_key: str
@@ -43,6 +46,13 @@ class Unread(NamedTuple):
     error: "CloudError"
 
 
+class Move(NamedTuple):
+    """Another scope has a cluster, and has read it since this time."""
+
+    scope: str
+    since: datetime
+
+
 @dataclass(frozen=True)
 class Observation:
     """What was read completely is kept apart from what was not."""
@@ -55,6 +65,12 @@ class Observation:
     """Clusters that the config leaves out."""
     dead: Set[str] = frozenset()
     """Clusters and nodes that the cloud lists as deleted."""
+    moved: Mapping[str, Move] = field(default_factory=dict)
+    """The clusters that are missing here because another scope has them."""
+    declared: Set[str] = frozenset()
+    """Groups whose desired size comes from the config."""
+    is_retirement: bool = False
+    """The cloud was not asked: the scope is being ended, or that is being undone."""
     warnings: tuple[str, ...] = ()
     described_through: datetime | None = None
     undescribed: tuple[str, ...] | None = None

@@ -11,6 +11,7 @@ from gpufleet.model.head import Chain, Head, Health, Reads
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.snapshot import Snapshot
 from gpufleet.reconcile.alerts import review_alerts
+from gpufleet.reconcile.clock import next_clock
 from gpufleet.reconcile.diff import Differences, compare, with_causes
 from gpufleet.reconcile.events import Context, baseline_draft, numbered, record_drafts
 from gpufleet.reconcile.holds import Accepted, accept
@@ -29,19 +30,24 @@ class Commit:
 def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> Commit:
     last = head.chain
     ever_held = head.reads.ever_held_clusters or bool(found.read or found.unread)
-    accepted = accept(head.reads, previous, found, run.time, run.interval if ever_held else run.idle_interval)
+    interval = run.interval if ever_held else run.idle_interval
+    accepted = accept(run, head.reads, previous, found, interval)
+    was_listed = not (found.error or found.is_retirement)
+    clock, clock_warnings = next_clock(run, head, was_listed)
 
     # A baseline waits until something can be read: an empty one would turn the fleet into `added` events.
-    is_baseline = last.snapshot is None and not found.error and bool(found.read or not found.unread)
+    is_baseline = last.snapshot is None and was_listed and bool(found.read or not found.unread)
     current, differences = accepted.snapshot, Differences()
     if last.snapshot:
         current, differences = compare(previous, current)
-        differences = with_causes(differences, head.reads, found.excluded, run.supplies)
+        differences = with_causes(differences, head.reads, found, run.supplies)
     snapshot_is_new = is_baseline or bool(differences)
     snapshot_key = run.snapshot_key if snapshot_is_new else last.snapshot
 
-    context = Context(run, previous, current)
-    progress = track_incidents(run, head.health, current, accepted.observed.keys(), differences.nodes)
+    context = Context(run, previous, current, found.moved)
+    progress = track_incidents(
+        run, head.health, current, accepted.observed.keys(), differences.nodes, clock.leap
+    )
     alerts = review_alerts(context, head.health, accepted, progress)
     drafts = chain(
         [baseline_draft(context)] if is_baseline else (),
@@ -77,21 +83,29 @@ def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> C
         run_id=run.id,
         time=run.time,
         chain=committed,
-        reads=_next_reads(run, head.reads, found, accepted, ever_held),
+        reads=_next_reads(run, head.reads, previous, found, accepted, clock_warnings),
+        clock=clock,
         health=Health(progress.not_ready, progress.open, alerts.short_seconds, alerts.open),
     )
     return Commit(next_head, current, snapshot_is_new, change_set, events)
 
 
-def _next_reads(run: Run, last: Reads, found: Observation, accepted: Accepted, ever_held: bool) -> Reads:
+def _next_reads(
+    run: Run, last: Reads, previous: Snapshot, found: Observation, accepted: Accepted, warnings: list[str]
+) -> Reads:
     still_excluded = last.excluded if found.error else found.unread.keys() & last.excluded
+    unobserved = (
+        g.id for id, held in previous.items() if id not in accepted.observed for g in held.groups.values()
+    )
     return Reads(
-        complete_at=last.complete_at if found.error or found.unread else run.time,
+        complete_at=last.complete_at if found.error or found.unread or found.is_retirement else run.time,
         listing=accepted.listing,
         clusters=accepted.clusters,
         excluded=tuple(sorted({*found.excluded, *still_excluded})),
-        ever_held_clusters=ever_held,
+        declared=tuple(sorted(found.declared | (set(last.declared) & set(unobserved)))),
+        missing=accepted.missing,
+        ever_held_clusters=last.ever_held_clusters or bool(found.read or found.unread),
         described_through=found.described_through or last.described_through,
         undescribed=last.undescribed if found.undescribed is None else found.undescribed,
-        warnings=(*accepted.warnings, *found.warnings),
+        warnings=(*warnings, *accepted.warnings, *found.warnings),
     )

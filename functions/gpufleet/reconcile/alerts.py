@@ -100,7 +100,7 @@ def _short_seconds(context: Context, before: Mapping[str, float], accepted: Acce
         if (observed := accepted.observed.get(cluster_id)) is None:
             seconds |= {group.id: before[group.id] for group in held.groups.values() if group.id in before}
             continue
-        for id in _missing_nodes(held, context.run.shortfall_tolerance):
+        for id in _missing_nodes(held, accepted, context.run.shortfall_tolerance):
             seconds[id] = before[id] + observed.total_seconds() if id in before else 0
     return seconds
 
@@ -113,7 +113,7 @@ def _on_shortfalls(
     for id, so_far in seconds.items():
         is_due = id not in raised and so_far >= run.shortfall_after.total_seconds()
         if is_due and (cluster_id := groups[id].cluster_id) in accepted.observed:
-            missing = _missing_nodes(context.current[cluster_id], run.shortfall_tolerance)[id]
+            missing = _missing_nodes(context.current[cluster_id], accepted, run.shortfall_tolerance)[id]
             yield _raise_short(context, groups[id].record(), missing, so_far)
     for alert in open:
         if alert.subject in seconds:
@@ -125,11 +125,12 @@ def _on_shortfalls(
             )
 
 
-def _missing_nodes(held: PackedCluster, tolerance: float) -> dict[str, int]:
+def _missing_nodes(held: PackedCluster, accepted: Accepted, tolerance: float) -> dict[str, int]:
     """By the id of each group that is short."""
     if held.cluster.state == "terminating":
         return {}
-    up = Counter(node.group for node in held.nodes.values() if node.state in ("ready", "maintenance"))
+    present = (node for node in held.nodes.values() if node.id not in accepted.missing)
+    up = Counter(node.group for node in present if node.state in ("ready", "maintenance"))
     return {
         group.id: group.desired_nodes - up[name]
         for name, group in held.groups.items()

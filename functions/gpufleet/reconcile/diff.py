@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from gpufleet.model.head import Reads
+from gpufleet.model.observation import Observation
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, groups_by_id, nodes_by_id
 from gpufleet_schemas import Change, Cluster, Group, Node
 from gpufleet_schemas.events import Cause
@@ -111,18 +112,22 @@ def _equal_lists(before: Any, after: Any) -> bool:
 
 
 def with_causes(
-    differences: Differences, last: Reads, excluded: Set[str], supplies: Mapping[str, Sequence[str]]
+    differences: Differences, last: Reads, found: Observation, supplies: Mapping[str, Sequence[str]]
 ) -> Differences:
     """Tells a change in the cloud from a change in what gpufleet knows of it, or is told to watch."""
+
+    declared = {*last.declared, *found.declared}
 
     def explained(difference: Difference[R], of_clusters: Mapping[str, Cause]) -> Difference[R]:
         before, after = difference.before, difference.after
         cluster_id = difference.latest.cluster_id or difference.latest.id
         cause: Cause
         if after is None:
-            cause = "config" if cluster_id in excluded else "cloud"
+            cause = "config" if cluster_id in found.excluded else "cloud"
         elif before is None:
             cause = _cause_of_arrival(cluster_id, last)
+        elif difference.changes.keys() == {"desired_nodes"} and after.id in declared:
+            cause = "config"
         elif difference.changes.keys() == {"owner"}:
             # Its own labels are as they were, so its cluster's changed, or `owner_labels` did.
             cause = of_clusters.get(cluster_id, "config")

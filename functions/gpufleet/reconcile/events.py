@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from gpufleet.model.change_set import PackedEvent
-from gpufleet.model.observation import Run
+from gpufleet.model.observation import Move, Run
 from gpufleet.model.snapshot import Packed, Snapshot, nodes_by_id
 from gpufleet.reconcile.diff import Difference, Differences
 from gpufleet.reconcile.incidents import NodeStory
@@ -47,8 +47,8 @@ def numbered(run: Run, drafts: Iterable[Draft], first: int) -> list[PackedEvent]
 class Context:
     """What is known of the scope in this sync, as events tell it."""
 
-    def __init__(self, run: Run, previous: Snapshot, current: Snapshot) -> None:
-        self.run, self.current = run, current
+    def __init__(self, run: Run, previous: Snapshot, current: Snapshot, moved: Mapping[str, Move]) -> None:
+        self.run, self.current, self.moved = run, current, moved
         self.known: Snapshot = {**previous, **current}
         """Every cluster of this sync, removed ones as they last were."""
         self.previous = previous
@@ -93,6 +93,7 @@ class Context:
             "cluster_name": held.cluster.name,
             "clusters": distinct([held.cluster.name]),
             "console_url": console_url(scope, self.cluster(cluster_id), node),
+            "moved_to": self.moved[cluster_id].scope if cluster_id in self.moved else None,
         }
         if node:
             return about | self.group_counts(cluster_id, node.group) | _about_node(node)
@@ -174,7 +175,9 @@ def _parent_draft(context: Context, difference: Difference[Cluster | Group]) -> 
     elif difference.turns_failed:
         summary, severity = f"Cluster {record.name or record.native_id} failed{_because(record)}", "critical"
     else:
-        summary, severity = f"Cluster {record.name or record.native_id} {verb}{detail}", "info"
+        move = context.moved.get(record.id)
+        what = f"moved to {move.scope}" if move else verb + detail
+        summary, severity = f"Cluster {record.name or record.native_id} {what}", "info"
     return _record_draft(context, difference, record, verb, summary, severity)
 
 

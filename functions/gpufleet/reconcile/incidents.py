@@ -12,6 +12,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
+from gpufleet.model.clock import Leap
 from gpufleet.model.head import Health, NotReady, OpenIncident
 from gpufleet.model.observation import Run
 from gpufleet.model.snapshot import Packed, Snapshot, nodes_by_id
@@ -192,7 +193,12 @@ def _after(track: _Track, run: Run, *signals: Signal) -> _Track:
 
 
 def track_incidents(
-    run: Run, last: Health, current: Snapshot, observed: Set[str], differences: Sequence[Difference[Node]]
+    run: Run,
+    last: Health,
+    current: Snapshot,
+    observed: Set[str],
+    differences: Sequence[Difference[Node]],
+    leap: Leap | None,
 ) -> Progress:
     """`observed` holds the clusters whose read was accepted."""
     groups = _Groups(current)
@@ -202,7 +208,7 @@ def track_incidents(
     counted = own | {id: _after(own[id], run, Signal.IS_MISSED) for id in _missed(own, groups)}
     filled = counted | dict(_successions(counted, run))
     # Guard: an unwanted node's incident ends.
-    unwanted = set(_unwanted(filled, groups, observed, run.time))
+    unwanted = set(_unwanted(filled, groups, observed, run.time, leap))
     ended = {id: _after(track, run, *_last_signals(track, id in unwanted)) for id, track in filled.items()}
 
     not_ready = {**last.not_ready, **{id: NotReady(t.since, t.machine) for id, t in ended.items()}}
@@ -284,7 +290,7 @@ def _successions(tracks: Mapping[str, _Track], run: Run) -> Iterator[tuple[str, 
 
 
 def _unwanted(
-    tracks: Mapping[str, _Track], groups: "_Groups", observed: Set[str], now: datetime
+    tracks: Mapping[str, _Track], groups: "_Groups", observed: Set[str], now: datetime, leap: Leap | None
 ) -> Iterator[str]:
     """The nodes of a group that is being deleted, and the vacancies that a group has no room for."""
     for id, track in tracks.items():
@@ -294,9 +300,15 @@ def _unwanted(
         if group[0] not in observed:
             continue
         if (lacking := groups.lacking(group)) is None:
-            yield from (each.node_id for each in vacancies if now - (each.vacant_since or now) >= _PATIENCE)
+            yield from (each.node_id for each in vacancies if _waited(each, now, leap) >= _PATIENCE)
         else:
             yield from (each.node_id for each in vacancies[max(0, lacking) :])
+
+
+def _waited(vacancy: OpenIncident, now: datetime, leap: Leap | None) -> timedelta:
+    """Time that the scope leapt over does not count, since a wrong clock must end no incident."""
+    since = vacancy.vacant_since or now
+    return now - since - (leap.length if leap and leap.start and since <= leap.start else timedelta())
 
 
 def _vacancies(tracks: Mapping[str, _Track]) -> dict[GroupKey, list[OpenIncident]]:

@@ -1,7 +1,8 @@
 """All reading of a scope's chain: the change sets that its head reaches, which alone are committed.
 
 Every change set is decoded by `ChainReader._decoded`, and every commit time that comes from a key is taken
-by `ChainReader.name_of`.
+by `ChainReader.name_of`. Both lower the times of a commit that was made with a wrong clock. Its events stay
+as they were published, so their true time is the header's.
 
 A listing may hold orphans, so it only suggests where to look. What settles it is that every change set, even
 an orphan, was built on a committed head, so its parent is committed.
@@ -16,6 +17,7 @@ from pydantic_core import from_json, to_json
 
 from gpufleet.errors import StoreError, UsageError
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader, Versioned
+from gpufleet.model.clock import no_later_than
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import Snapshot, from_lines, parse_line
 from gpufleet.store.formats import decode, refusing_corruption, unpack
@@ -48,7 +50,9 @@ class ChainReader:
 
     def name_of(self, key: str) -> CommitName:
         """What a snapshot's or change set's key says of its commit. The time is in whole seconds."""
-        return CommitName.parse(key)
+        name = CommitName.parse(key)
+        limit = self.head.clock.latest_time_of(name.sequence)
+        return name._replace(time=min(name.time, limit.replace(microsecond=0))) if limit else name
 
     def change_set(self, key: str) -> ChangeSet:
         return self._decoded(key, self.ledger.committed_body(key))
@@ -82,16 +86,6 @@ class ChainReader:
             if since <= header.time and (until is None or header.time < until):
                 with refusing_corruption(self._objects.address(key)):
                     yield from map(Event.model_validate_json, lines)
-
-    def unpublished_events(self) -> list[bytes]:
-        """The events that have yet to reach the bus, oldest first and as they are stored."""
-        count = self.head.unpublished
-        found: list[bytes] = []
-        for change_set in self.newest_first():
-            found += reversed(change_set.events)
-            if len(found) >= count:
-                return found[:count][::-1]
-        raise StoreError(f"the change sets of {self._scope} lack some of its {count} unpublished events")
 
     def snapshot_at(self, time: datetime) -> Snapshot:
         """The exact records at a time, from a snapshot and the record events after it (guarantee 5)."""
@@ -181,6 +175,9 @@ class ChainReader:
         header, events = unpack(ChangeSetHeader, body, self._objects.address(key))
         self.ledger.expect(key, len(events) == header.events, "it does not hold the events it counts")
         self.ledger.expect(key, sequence_of(key) == header.sequence, "it is another commit's")
+        # Guard: a rewound commit is read with its corrected times.
+        if limit := self.head.clock.latest_time_of(header.sequence):
+            header = no_later_than(limit, header)
         return ChangeSet(key, header, events)
 
 

@@ -2,21 +2,34 @@
 
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
-from io import BytesIO
-from typing import TypeVar
+from io import BufferedReader, BufferedWriter, BytesIO
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
 from gpufleet.errors import StoreError
 from gpufleet.model.change_set import FORMAT, Versioned
-from gpufleet.model.head import Head
+from gpufleet.model.head import FIRST_BUS, Head, Health, NotReady, OpenAlert, OpenIncident
 from gpufleet.store.layout import CommitName
+from gpufleet_schemas.base import Time
 
 _HEAD_PARTS = ("chain", "reads", "health")
+
+
+class Overflow(Versioned):
+    """The fields of a head that grow with the number of nodes."""
+
+    missing: Mapping[str, Time]
+    undescribed: tuple[str, ...]
+    not_ready: Mapping[str, NotReady]
+    incidents: tuple[OpenIncident, ...]
+    alerts: tuple[OpenAlert, ...]
+
 
 V = TypeVar("V", bound=Versioned)
 
@@ -44,15 +57,40 @@ def decode(model: type[V], document: bytes, address: str) -> V:
 
 def encode_head(head: Head) -> bytes:
     """A head is stored flat, so that a subscriber finds its `snapshot` at the top."""
+    if head.overflow:
+        reads = replace(head.reads, missing={}, undescribed=())
+        head = replace(head, reads=reads, health=Health(short_seconds=head.health.short_seconds))
     fields = _head_adapter().dump_python(head, mode="json")
     parts = [fields.pop(name) for name in _HEAD_PARTS]
     return to_json({"format": FORMAT} | fields | {key: part[key] for part in parts for key in part})
 
 
+def overflow_of(head: Head) -> Overflow:
+    reads, health = head.reads, head.health
+    return Overflow.model_construct(
+        format=FORMAT,
+        missing=reads.missing,
+        undescribed=reads.undescribed,
+        not_ready=health.not_ready,
+        incidents=health.incidents,
+        alerts=health.alerts,
+    )
+
+
+def with_overflow(head: Head, more: Overflow) -> Head:
+    return replace(
+        head,
+        reads=replace(head.reads, missing=more.missing, undescribed=more.undescribed),
+        health=replace(head.health, not_ready=more.not_ready, incidents=more.incidents, alerts=more.alerts),
+    )
+
+
 def decode_head(document: bytes, address: str) -> Head:
-    decode(Versioned, document, address)
+    """Without its overflow, if it has one."""
+    format = decode(Versioned, document, address).format
     with refusing_corruption(address):
         fields = from_json(document)
+        fields = _from_format_1(fields) if format == 1 else fields
         head = _head_adapter().validate_python(fields | dict.fromkeys(_HEAD_PARTS, fields))
         # A head has no checksum, and one that lost a field could pass for a first run's.
         chain = head.chain
@@ -62,10 +100,22 @@ def decode_head(document: bytes, address: str) -> Head:
             chain.sequence == last >= snapshot >= baseline
             and bool(snapshot) == bool(baseline)
             and bool(chain.sequence) >= bool(chain.last_event) >= bool(baseline)
-            and head.unpublished >= 0
+            and all(cursor.through <= chain.last_event for cursor in head.cursors.values())
         ):
             raise ValueError("its keys and counters contradict each other")
     return head
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one cursor, whatever the bus, and did not note which nodes a hold was for."""
+    try:
+        through = fields.get("published_through")
+        held = {
+            id: each["held_since"] for id, each in fields.get("clusters", {}).items() if each["held_since"]
+        }
+    except (AttributeError, TypeError):
+        raise ValueError("its clusters are not what a head's are") from None
+    return fields | {"cursors": {} if through is None else {FIRST_BUS: {"through": through}}, "missing": held}
 
 
 @cache
@@ -75,11 +125,15 @@ def _head_adapter() -> TypeAdapter[Head]:
 
 def pack(header: Versioned, lines: Iterable[bytes]) -> bytes:
     """Gzipped JSON Lines, the header first."""
-    text = b"\n".join((header.model_dump_json().encode(), *lines, b""))
-    return gzip.compress(text, compresslevel=3, mtime=0)
+    body = BytesIO()
+    # Line by line, so that a storm's events are not in memory twice.
+    with BufferedWriter(gzip.GzipFile(fileobj=body, mode="wb", compresslevel=3, mtime=0), 1 << 18) as file:
+        file.writelines(line + b"\n" for line in (header.model_dump_json().encode(), *lines))
+    return body.getvalue()
 
 
 def unpack(model: type[V], body: bytes, address: str) -> tuple[V, list[bytes]]:
     with refusing_corruption(address):
-        first, *lines = [line.rstrip() for line in BytesIO(gzip.decompress(body))] or [b""]
+        file = BufferedReader(gzip.GzipFile(fileobj=BytesIO(body)), 1 << 18)
+        first, *lines = [line.rstrip() for line in file] or [b""]
     return decode(model, first, address), lines

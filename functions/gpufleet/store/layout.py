@@ -8,8 +8,9 @@ from gpufleet.model.scope import Scope
 HEADS = "heads/"
 SNAPSHOTS = "snapshots/"
 CHANGES = "changes/"
+OVERFLOW = "overflow/"
 DISCOVERY = "discovery/"
-SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, DISCOVERY)
+SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY)
 """All that a sync writes."""
 RETENTION = "retention/"
 

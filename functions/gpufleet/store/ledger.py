@@ -7,7 +7,14 @@ from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot, SnapshotHeader, from_lines
 from gpufleet.store import layout
-from gpufleet.store.formats import decode_head, encode_head, refusing_corruption, unpack
+from gpufleet.store.formats import (
+    Overflow,
+    decode_head,
+    encode_head,
+    refusing_corruption,
+    unpack,
+    with_overflow,
+)
 from gpufleet.store.objects import Objects, Stored
 from gpufleet.support.threads import run_each
 
@@ -55,6 +62,9 @@ class Ledger:
         head = decode_head(stored.body, self.objects.address(key))
         self.expect(key, key == f"{layout.HEADS}{head.scope}.json", f"it is the head of {head.scope}")
         self.expect(key, bool(head.run_id), "it names no run")
+        if head.overflow:
+            body, address = self.committed_body(head.overflow), self.objects.address(head.overflow)
+            return with_overflow(head, unpack(Overflow, body, address)[0])
         return head
 
     def committed_body(self, key: str) -> bytes:

@@ -5,6 +5,7 @@ import time
 from functools import partial
 from typing import Any
 
+from gpufleet.support.deadlines import remaining
 from gpufleet.support.logs import log_call
 from gpufleet.support.redaction import HIDDEN, shown_path
 
@@ -30,6 +31,7 @@ def own_client(service: str, region: str | None = None) -> Any:
     client.meta.events.register("provide-client-params", _note_key)
     client.meta.events.register("request-created", _note_start)
     client.meta.events.register_first("needs-retry", partial(_log_attempt, service))
+    client.meta.events.register_first("needs-retry", _stop_at_deadline)
     return client
 
 
@@ -54,6 +56,8 @@ def explain(error: Exception) -> str:
         code, status = found.get("Code", ""), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         # Without a code of AWS's own, the message is the raw body.
         return f"{code}: {found.get('Message')}".rstrip(".") if code.isalpha() else f"HTTP {status}"
+    if isinstance(error, TimeoutError) or not remaining():
+        return "no answer came before the deadline"
     if isinstance(error, exceptions.ProfileNotFound):
         return "the AWS profile that is asked for does not exist (see AWS_PROFILE)"
     if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
@@ -74,6 +78,13 @@ def _note_key(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None
 
 def _note_start(request: Any, **_: Any) -> None:
     request.context["gpufleet_began"] = time.monotonic()
+
+
+def _stop_at_deadline(response: Any, attempts: int, **_: Any) -> None:
+    """botocore would sleep for up to this long before its next attempt."""
+    has_failed = response is None or response[0].status_code >= 500
+    if has_failed and remaining() < 2 ** (attempts - 1):
+        raise TimeoutError
 
 
 def _log_attempt(

@@ -4,8 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextvars import copy_context
 from typing import TypeVar
 
+from gpufleet.support.deadlines import deadline
 from gpufleet.support.failures import OutOfTime
 
 T = TypeVar("T")
@@ -18,6 +20,10 @@ def start_each(work: Callable[[T], R], items: Iterable[T], workers: int) -> list
     futures = [future for _, future in jobs]
 
     def drain() -> None:
+        with deadline():  # The starter's deadline holds, but this thread answers for its own sockets.
+            work_through()
+
+    def work_through() -> None:
         while True:
             try:
                 item, future = jobs.popleft()
@@ -30,7 +36,7 @@ def start_each(work: Callable[[T], R], items: Iterable[T], workers: int) -> list
                     future.set_exception(error)
 
     for _ in range(min(workers, len(futures))):
-        threading.Thread(target=drain, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[drain], name="gpufleet-worker", daemon=True).start()
     return futures
 
 

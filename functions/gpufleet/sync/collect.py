@@ -6,10 +6,11 @@ Guarantee 2: pages are not a snapshot, so whatever is missing is listed again at
 both reads missed it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from random import random
 from typing import NamedTuple, TypeVar
 
 from gpufleet.adapter.caller import Caller
@@ -53,32 +54,44 @@ class Collector:
         self._unread: dict[str, Unread] = {}
         self._excluded: set[str] = set()
         self._dead: set[str] = set()
+        self._declared: set[str] = set()
 
-    def collect(self, load_previous: Callable[[], Snapshot]) -> tuple[Snapshot, Observation]:
-        """The last snapshot, which is loaded while the first listing is under way, and the observation."""
+    def collect(
+        self, load_previous: Callable[[], Snapshot], failing: Set[str] = frozenset()
+    ) -> tuple[Snapshot, Observation]:
+        """The last snapshot, which is loaded while the first listing is under way, and the observation.
+
+        `failing` are the clusters whose last read failed. They go last in case they hang again, and in
+        random order, so that the same ones are not always crowded out.
+        """
         first_listing = self._caller.start(self._list)
         try:
             previous = load_previous()
         finally:
             # A process that exits while a thread is inside an SDK's native code may abort.
             wait([first_listing], self._caller.remaining)
-        return previous, self._observe(first_listing, previous)
+        return previous, self._observe(first_listing, previous, failing)
 
-    def _observe(self, first_listing: Future[_Listing], previous: Snapshot) -> Observation:
+    def _observe(self, first_listing: Future[_Listing], previous: Snapshot, failing: Set[str]) -> Observation:
         try:
             reader, listing = self._caller.result(first_listing)
         except Exception as error:
             # Guard: a failed listing proves nothing.
             return Observation(error=as_cloud_error(error))
         # No second listing waits for another cluster's read, which may hang until the deadline.
-        started = self._start_reads(reader, self._live(listing), previous)
+        live = sorted(self._live(listing), key=lambda listed: (listed.id in failing) * random())
+        started = self._start_reads(reader, live, previous)
         unlisted = previous.keys() - {listed.id for listed in listing}
         self._finish(started + self._list_again({id: previous[id].cluster.name for id in unlisted}, previous))
 
         vanished = [id for id, unread in self._unread.items() if isinstance(unread.error, Gone)]
         self._finish(self._list_again({id: self._unread.pop(id).name for id in vanished}, previous))
         return Observation(
-            None, keep_first_ids(previous, self._read), self._unread, self._excluded, self._dead
+            read=keep_first_ids(previous, self._read),
+            unread=self._unread,
+            excluded=self._excluded,
+            dead=self._dead,
+            declared=self._declared.copy(),
         )
 
     def _list(self) -> _Listing:
@@ -120,6 +133,8 @@ class Collector:
 
     def _read_once(self, reader: Reader, listed: Listed, known: Known) -> _Read:
         read = reader.read_cluster(listed, known)
+        size_of = partial(self._settings.declared_size, read.cluster)
+        self._declared.update([group.id for group in read.groups if size_of(group) is not None])
         return _Read(pack_cluster(read, self._settings), read.dead_nodes)
 
     def _finish(self, started: _Started) -> None:

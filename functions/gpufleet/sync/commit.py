@@ -9,15 +9,17 @@ from dataclasses import replace
 
 from gpufleet.errors import StoreError
 from gpufleet.model.change_set import FORMAT
+from gpufleet.model.head import FIRST_BUS, Cursor, Head
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import SnapshotHeader, to_lines
 from gpufleet.reconcile import Commit
-from gpufleet.store.formats import pack
-from gpufleet.store.layout import CHANGES, sequence_prefix
+from gpufleet.store.formats import overflow_of, pack
+from gpufleet.store.layout import CHANGES, OVERFLOW, CommitName, sequence_prefix
 from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support.threads import run_each
 
 _SWAP_ATTEMPTS = 4
+_MAX_INLINE_BYTES = 20_000
 
 
 def starting_head(ledger: Ledger, scope: Scope) -> HeadAt:
@@ -38,14 +40,15 @@ def starting_head(ledger: Ledger, scope: Scope) -> HeadAt:
 
 def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool) -> HeadAt:
     """The head in force afterwards. It is this commit's only if it has this commit's `run_id`."""
+    head, overflow = _with_overflow_key(commit.head, start.head)
     # Guard: a failed write stops the commit.
-    run_each(lambda item: ledger.objects.put(*item), _new_objects(commit))
+    run_each(lambda item: ledger.objects.put(*item), _new_objects(commit) + overflow)
+    # What happened before there was a bus is not waiting for one.
+    first_cursors = {FIRST_BUS: Cursor(start.head.chain.last_event)} if has_bus else {}
     current, failure = start, None
     for _ in range(_SWAP_ATTEMPTS):
-        cursor = current.head.published_through
-        if cursor is None and has_bus:
-            cursor = start.head.chain.last_event  # what happened before there was a bus is no backlog
-        head = replace(commit.head, published_through=cursor)
+        if current.head.cursors != start.head.cursors or not head.cursors:
+            head = replace(head, cursors=current.head.cursors or first_cursors)
         try:
             if version := ledger.swap_head(head, current.version):
                 return HeadAt(head, version)
@@ -58,6 +61,17 @@ def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool
             return current  # this write landed unacknowledged, or another sync won
         # No one has committed: a publisher moved the cursor, or the write did not get through.
     raise failure or StoreError(f"the head of {start.head.scope} refused {_SWAP_ATTEMPTS} writes in a row")
+
+
+def _with_overflow_key(head: Head, last: Head) -> tuple[Head, list[tuple[str, bytes]]]:
+    """A head is rewritten by every sync, so much per-node state goes in an object of its own."""
+    state = overflow_of(head)
+    if state == overflow_of(last) and last.overflow:
+        return replace(head, overflow=last.overflow), []
+    if head.time is None or len(state.model_dump_json()) <= _MAX_INLINE_BYTES:
+        return replace(head, overflow=None), []
+    key = CommitName(head.where, last.chain.sequence + 1, head.time, head.run_id).key(OVERFLOW)
+    return replace(head, overflow=key), [(key, pack(state, ()))]
 
 
 def _new_objects(commit: Commit) -> list[tuple[str, bytes]]:

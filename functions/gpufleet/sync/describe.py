@@ -55,7 +55,7 @@ class Describer:
         return replace(
             found,
             read=with_nodes(found.read, [*described.values(), *postponed]),
-            undescribed=(*(node.id for node in postponed), *unread),
+            undescribed=tuple(sorted((*(node.id for node in postponed), *unread))),
             described_through=now,
         )
 

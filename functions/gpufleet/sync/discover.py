@@ -1,11 +1,15 @@
 """Finds each source's scopes, and remembers them.
 
 A scope is never forgotten for dropping out of a source's list: it is synced as a failure, and so goes stale.
+Nor is it forgotten when its source is edited, although the edit gives the source another fingerprint.
 """
 
 import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from pathlib import PurePosixPath
 
 from pydantic import field_validator
 
@@ -17,13 +21,16 @@ from gpufleet.errors import StoreError
 from gpufleet.model.change_set import FORMAT, Versioned
 from gpufleet.model.scope import Scope
 from gpufleet.store.formats import decode
-from gpufleet.store.layout import discovery_key
+from gpufleet.store.layout import DISCOVERY, discovery_key
 from gpufleet.store.ledger import Ledger
+from gpufleet.support.deadlines import remaining
 from gpufleet.support.failures import CloudError, Gone, as_cloud_error
 from gpufleet.support.secrets import read_secret
 from gpufleet_schemas.base import Names, Time
 
 DISCOVERY_INTERVAL = timedelta(hours=1)
+# The rest of discovery's time is for the store.
+_SHARE_FOR_THE_CLOUD = 0.9
 
 
 class Discovery(Versioned):
@@ -31,6 +38,11 @@ class Discovery(Versioned):
     scopes: Names
     dropped: Names
     """Scopes that once held clusters and that the source no longer leads to."""
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    """The source's own, which tell after an edit whether a scope was left out or has dropped out."""
+    replaces: Names | None = None
+    """The fingerprints that the source may have had before it was edited."""
 
     @field_validator("scopes", "dropped")
     @classmethod
@@ -45,6 +57,8 @@ class Target:
     scope: Scope
     sources: tuple[Source, ...]
     dropped: bool = False
+    is_guess: bool = False
+    """Its source was edited and has not worked since, so it only probably leads here."""
 
     @property
     def discovered(self) -> bool:
@@ -52,7 +66,7 @@ class Target:
 
     def may_need(self, other: Source) -> bool:
         """Whether, without `other`, its sources' filters could remove clusters that `other` keeps."""
-        return other.may_cover(self.scope) and all(source.filters_clusters for source in self.sources)
+        return other.may_cover(self.scope) and all(source.cluster_filters for source in self.sources)
 
 
 class Sessions:
@@ -80,40 +94,95 @@ def dropped_error(scope: Scope) -> CloudError:
 
 
 def discover(
-    ledger: Ledger, sessions: Sessions, source: Source, now: datetime, seconds: float
+    ledger: Ledger, sessions: Sessions, source: Source, configured: Sequence[Source], now: datetime
 ) -> tuple[list[Target], CloudError | None]:
     """The source's scopes; if they cannot be found, the last known ones and the reason."""
     key = discovery_key(source.cloud, source.fingerprint)
-    stored = ledger.objects.get(key)
-    known = decode(Discovery, stored.body, ledger.objects.address(key)) if stored else None
+    known = _load(ledger, key)
     if known and source.discovers and timedelta(0) <= now - known.time < DISCOVERY_INTERVAL:
-        return _targets(known, source), None
-    caller = Caller(seconds, label=source.label)
+        return _targets([known], source), None
+    is_new = known is None or known.replaces is None
+    # Guard: an edited source remembers its scopes.
+    earlier = _before_edits(ledger, source, configured) if is_new else {}
     try:
-        scopes = {
-            str(scope) for scope in caller.result(caller.start(lambda: sessions.of(source).scopes(caller)))
-        }
-    except Exception as error:
-        return _targets(known, source) if known else [], as_cloud_error(error)
+        scopes = _scopes(sessions, source)
+    except CloudError as error:
+        return _targets([known] if known else earlier.values(), source, is_guess=known is None), error
 
-    missing = {*known.scopes, *known.dropped} - scopes if known else set()
-    dropped = tuple(name for name in missing if _still_matters(ledger, Scope.parse(name)))
-    found = Discovery(format=FORMAT, time=now, scopes=tuple(scopes), dropped=dropped)
-    if source.discovers or not known or (found.scopes, found.dropped) != (known.scopes, known.dropped):
+    if known:
+        missing = {*known.scopes, *known.dropped} - scopes
+    else:
+        missing = {
+            name for each in earlier for name in _dropped_since(sessions, source, scopes, each, earlier[each])
+        }
+    found = Discovery(
+        format=FORMAT,
+        time=now,
+        scopes=tuple(scopes),
+        dropped=tuple(name for name in missing if _still_matters(ledger, Scope.parse(name))),
+        include=source.include,
+        exclude=source.exclude,
+        replaces=tuple(earlier) if is_new else known and known.replaces,
+    )
+    if source.discovers or not known or found != known.model_copy(update={"time": now}):
         ledger.objects.put(key, found.model_dump_json().encode())
-    return _targets(found, source), None
+    return _targets([found], source), None
 
 
 def merge(targets: list[Target]) -> list[Target]:
     """Sources that overlap count a scope once."""
     merged: dict[Scope, Target] = {}
-    for target in sorted(targets, key=lambda target: target.dropped):
+    for target in sorted(targets, key=lambda target: (target.dropped, target.is_guess)):
         if target.scope not in merged:
             merged[target.scope] = target
-        elif not target.dropped:
+        elif not (target.dropped or target.is_guess):
             first = merged[target.scope]
             merged[target.scope] = replace(first, sources=first.sources + target.sources)
     return list(merged.values())
+
+
+def _scopes(sessions: Sessions, source: Source) -> set[str]:
+    caller = Caller(remaining() * _SHARE_FOR_THE_CLOUD, label=source.label)
+    try:
+        return set(map(str, caller.result(caller.start(lambda: sessions.of(source).scopes(caller)))))
+    except Exception as error:
+        raise as_cloud_error(error) from None
+
+
+def _load(ledger: Ledger, key: str) -> Discovery | None:
+    stored = ledger.objects.get(key)
+    return decode(Discovery, stored.body, ledger.objects.address(key)) if stored else None
+
+
+def _before_edits(ledger: Ledger, source: Source, configured: Sequence[Source]) -> dict[str, Discovery]:
+    """By fingerprint, the last discoveries of sources that have left the config and that this one may be."""
+    found = {}
+    for entry in ledger.objects.entries(f"{DISCOVERY}{source.cloud}/"):
+        with suppress(StoreError):  # Another source's damage is not this one's.
+            if discovery := _load(ledger, entry.key):
+                found[PurePosixPath(entry.key).stem] = discovery
+    taken = {each.fingerprint for each in configured} | {
+        n for each in found.values() for n in each.replaces or ()
+    }
+    return {
+        name: each
+        for name, each in found.items()
+        if name not in taken and _targets([each], source, is_guess=True)
+    }
+
+
+def _dropped_since(
+    sessions: Sessions, source: Source, scopes: set[str], fingerprint: str, before: Discovery
+) -> set[str]:
+    """The scopes that an edited source has lost, other than those that the edit itself took out."""
+    lost = {str(target.scope) for target in _targets([before], source, is_guess=True)} - scopes
+    unedited = source.model_copy(update={"include": before.include, "exclude": before.exclude})
+    if lost.issubset(before.dropped) or unedited.fingerprint != fingerprint:
+        return lost.intersection(before.dropped)
+    # Only the globs were edited. They match names too, so only the old ones can show what they leave out.
+    with suppress(CloudError):
+        return lost - _scopes(sessions, unedited)
+    return lost.intersection(before.dropped)
 
 
 def _still_matters(ledger: Ledger, scope: Scope) -> bool:
@@ -121,11 +190,17 @@ def _still_matters(ledger: Ledger, scope: Scope) -> bool:
         head = ledger.head(scope).head
     except StoreError:
         return True  # its sync will report this, and the source's other scopes go on
-    return head.reads.ever_held_clusters and (not head.retired or head.unpublished > 0)
+    return head.reads.ever_held_clusters and (not head.retired or head.unpublished() > 0)
 
 
-def _targets(discovery: Discovery, source: Source) -> list[Target]:
-    return [
-        Target(Scope.parse(name), (source,), dropped=name in discovery.dropped)
+def _targets(discoveries: Iterable[Discovery], source: Source, is_guess: bool = False) -> list[Target]:
+    targets = [
+        Target(Scope.parse(name), (source,), name in discovery.dropped, is_guess)
+        for discovery in discoveries
         for name in (*discovery.scopes, *discovery.dropped)
+    ]
+    return [
+        each
+        for each in targets
+        if not is_guess or (source.may_cover(each.scope) and not source.excludes(each.scope.account))
     ]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cache, cached_property, partial
+from math import inf
 from typing import Any, Literal
 
 from gpufleet.adapter.caller import Caller
@@ -14,25 +15,30 @@ from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.interface import Reader
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
+from gpufleet.config import Config
 from gpufleet.config.sync import Settings
 from gpufleet.delivery.bus import Bus
-from gpufleet.delivery.publish import publish
-from gpufleet.errors import StoreError
+from gpufleet.delivery.publish import give_up_set_aside, publish
+from gpufleet.errors import GpufleetError, StoreError
 from gpufleet.model.change_set import PackedEvent
 from gpufleet.model.head import Head
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
 from gpufleet.reconcile import Commit, reconcile
+from gpufleet.reconcile.clock import with_clock_corrected
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName
 from gpufleet.store.ledger import HeadAt, Ledger
+from gpufleet.support.deadlines import deadline, remaining
 from gpufleet.support.failures import CloudError, as_bug
 from gpufleet.support.logs import logger
 from gpufleet.support.threads import run_each
+from gpufleet.support.values import counted
 from gpufleet.sync.collect import Collector
 from gpufleet.sync.commit import starting_head, write_commit
 from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, merge
+from gpufleet.sync.neighbours import ForeignSyncError, Role, moved_clusters, with_stack_settings
 from gpufleet_schemas import Event
 
 # The rest of the deadline is for committing and publishing.
@@ -95,11 +101,13 @@ def new_run(
         scope=name.scope,
         id=name.run_id,
         time=name.time,
+        clock_time=now,
         interval=settings.interval,
         idle_interval=settings.idle_interval if discovered else settings.interval,
         shortfall_after=settings.shortfall_after,
         shortfall_tolerance=settings.shortfall_tolerance,
         supplies={operation.name: operation.supplies for operation in cloud.operations},
+        nodes_can_move=cloud.nodes_can_move,
         console_url=cloud.console_url,
         store_address=store_address,
         snapshot_key=name.key(SNAPSHOTS),
@@ -109,7 +117,7 @@ def new_run(
 
 class Engine:
     def __init__(
-        self, settings: Settings, ledger: Ledger, bus: Bus | None, clock: Callable[[], datetime]
+        self, settings: Config, ledger: Ledger, bus: Bus | None, clock: Callable[[], datetime]
     ) -> None:
         self.settings, self.ledger, self.bus = settings, ledger, bus
         self.sessions = Sessions()
@@ -121,7 +129,8 @@ class Engine:
 
         def find(source: Source) -> tuple[list[Target], CloudError | StoreError | None]:
             try:
-                return discover(self.ledger, self.sessions, source, self.now(), seconds)
+                with deadline(seconds, ends_stragglers=True):
+                    return discover(self.ledger, self.sessions, source, sources, self.now())
             except StoreError as error:
                 return [], error
 
@@ -131,7 +140,7 @@ class Engine:
             # A listed source's known scopes are about to report the same cause themselves.
             if error and (source.discovers or not found):
                 failures.append(SyncResult(source.label, "failed", errors=(str(error),)))
-            if error and not found:
+            if error and all(target.is_guess for target in found):
                 unknown.append(source)
         safe = []
         for target in merge(targets):
@@ -147,12 +156,13 @@ class Engine:
         if not target.discovered:
             return True
         try:
-            head = self.ledger.head(target.scope).head
+            with deadline(self.settings.deadline.total_seconds() * _DISCOVERY_SHARE):
+                head = self.ledger.head(target.scope).head
         except StoreError:
             return True  # its sync will report this
         if (
             head.reads.ever_held_clusters
-            or head.unpublished
+            or head.unpublished(self.settings.bus)
             or head.reads.listing.error
             or head.reads.listing.read_at is None
         ):
@@ -161,26 +171,42 @@ class Engine:
         return not timedelta(0) <= waited < self.settings.idle_interval - self.settings.interval / 2
 
     def sync(
-        self, target: Target, *, requested_at: datetime | None = None, seconds: float | None = None
+        self,
+        target: Target,
+        *,
+        requested_at: datetime | None = None,
+        seconds: float = inf,
+        role: Role = "guest",
     ) -> SyncResult:
         """Sync a scope, unless a complete sync began after `requested_at`. `seconds` cuts the deadline."""
-        seconds = min(seconds or float("inf"), self.settings.deadline.total_seconds())
-        return self._reported(target.scope, seconds, partial(self._sync, target, requested_at, seconds))
+        return self._reported(target.scope, partial(self._sync, target, requested_at, role), seconds)
+
+    def resend(self, scope: Scope, *, give_up: bool = False) -> SyncResult:
+        """Publish what is waiting without reading the cloud. `give_up` first drops what has been refused."""
+
+        def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
+            dropped = give_up_set_aside(self.ledger, self.bus, start) if give_up and self.bus else []
+            notes = tuple(f"gave up publishing event {each.number} ({each.event.name})." for each in dropped)
+            at = self.ledger.head(scope) if dropped else start
+            return at, SyncResult(str(scope), "skipped", warnings=notes)
+
+        return self._reported(scope, work)
 
     def retire(self, scope: Scope, *, undo: bool = False) -> SyncResult:
         """Remove a scope's records and end its alerts, or let a retired one be synced again."""
 
         def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
             run, previous = self._run(start.head), self.ledger.snapshot(start.head)
-            found = Observation(excluded={*previous, *start.head.reads.excluded})
-            commit = reconcile(run, start.head, previous, found)
-            at, result = self._commit(start, replace(commit, head=replace(commit.head, retired=not undo)))
+            found = Observation(excluded={*previous, *start.head.reads.excluded}, is_retirement=True)
+            at, result = self._commit(
+                start, reconcile(run, replace(start.head, retired=not undo), previous, found)
+            )
             if at.head.retired == undo:
                 error = "a sync committed at the same moment, so nothing was changed. Run this again."
                 result = SyncResult(at.head.scope, "failed", errors=(error,))
             return at, result
 
-        return self._reported(scope, self.settings.deadline.total_seconds(), work)
+        return self._reported(scope, work)
 
     def reader_of(self, target: Target, caller: Caller) -> Callable[[], Reader]:
         """A function that opens a fresh reader of the scope each time it is called."""
@@ -194,30 +220,36 @@ class Engine:
 
         return open_reader
 
-    def _read(self, target: Target, run: Run, head: Head, seconds: float) -> tuple[Snapshot, Observation]:
+    def _read(self, target: Target, run: Run, head: Head) -> tuple[Snapshot, Observation]:
         """The last snapshot, and what the cloud says now."""
         cloud = cloud_named(target.scope.cloud)
-        caller = Caller(seconds * _FETCH_SHARE, cloud.concurrency, head.scope)
+        caller = Caller(remaining() * _FETCH_SHARE, cloud.concurrency, head.scope)
         open_reader = self.reader_of(target, caller)
         collector = Collector(open_reader, target.sources, caller, self.settings)
-        previous, found = collector.collect(partial(self.ledger.snapshot, head))
+        failing = {id for id, status in head.reads.clusters.items() if status.error}
+        previous, found = collector.collect(partial(self.ledger.snapshot, head), failing)
+        if not found.error:
+            absent = previous.keys() - found.read.keys() - found.unread.keys() - found.excluded - found.dead
+            found = replace(found, moved=moved_clusters(self.ledger, head, absent))
         if cloud.node_operation and found.read:
             describer = Describer(open_reader, cloud.node_operation, caller, self.settings)
             found = describer.filled_in(found, previous, head.reads, run.time)
         return previous, replace(found, warnings=tuple(sorted(caller.warnings.copy().values())))
 
     def _sync(
-        self, target: Target, requested_at: datetime | None, seconds: float, start: HeadAt
+        self, target: Target, requested_at: datetime | None, role: Role, start: HeadAt
     ) -> tuple[HeadAt, SyncResult]:
-        head, run = start.head, self._run(start.head, target.discovered)
+        head = start.head
         if head.retired:
-            note = (
-                () if target.discovered or target.dropped else ("it is retired; take it out of the config.",)
-            )
+            is_named = not (target.discovered or target.dropped)
+            note = ("it is retired; take it out of the config.",) if is_named else ()
             return start, SyncResult(head.scope, "skipped", warnings=note)
         if requested_at and head.reads.complete_at and requested_at < head.reads.complete_at <= self.now():
             return start, SyncResult(head.scope, "skipped")
-        previous, found = self._read(target, run, head, seconds)
+        head = with_stack_settings(head, self.settings, target.sources, role)
+        head = with_clock_corrected(head, self.now(), self.settings.interval)
+        run = self._run(head, target.discovered)
+        previous, found = self._read(target, run, head)
         # Guard: a sync builds on the head that it read before fetching.
         commit = reconcile(run, head, previous, found)
         at, result = self._commit(start, commit)
@@ -244,21 +276,24 @@ class Engine:
         )
 
     def _reported(
-        self, scope: Scope, seconds: float, work: Callable[[HeadAt], tuple[HeadAt, SyncResult]]
+        self, scope: Scope, work: Callable[[HeadAt], tuple[HeadAt, SyncResult]], seconds: float = inf
     ) -> SyncResult:
         """Read the head before anything else, do the work, and publish whatever came of it."""
         began, at = time.monotonic(), None
-        try:
-            at = starting_head(self.ledger, scope)
-            at, result = work(at)
-        except StoreError as error:
-            result = SyncResult(str(scope), "failed", errors=(str(error),))
-        except Exception as error:  # A bug that one scope meets must not stop the others.
-            result = SyncResult(str(scope), "failed", errors=(str(as_bug(error)),))
-        if at and self.bus:
-            sent, waiting, problem = publish(self.ledger, self.bus, at, began + seconds)
-            unsent = (f"{waiting} events are unpublished and will be retried: {problem}",) if waiting else ()
-            result = replace(result, published=sent, unpublished=waiting, errors=result.errors + unsent)
+        with deadline(min(seconds, self.settings.deadline.total_seconds()), ends_stragglers=True):
+            try:
+                at = starting_head(self.ledger, scope)
+                at, result = work(at)
+            except ForeignSyncError as error:
+                return SyncResult(str(scope), "failed", errors=(str(error),))
+            except Exception as error:  # Whatever one scope meets must not stop the others.
+                cause = error if isinstance(error, GpufleetError) else as_bug(error)
+                result = SyncResult(str(scope), "failed", errors=(str(cause),))
+            if at and self.bus:
+                sent, waiting, problem = publish(self.ledger, self.bus, at)
+                unsent = f"{counted(waiting, 'event')} unpublished, to be retried by the next sync: {problem}"
+                errors = (*result.errors, unsent) if waiting else result.errors
+                result = replace(result, published=sent, unpublished=waiting, errors=errors)
         stale = at is not None and any(alert.name == "sync.stale" for alert in at.head.health.alerts)
         result = replace(result, stale=stale, seconds=time.monotonic() - began)
         logger.debug("%s sync: %s in %.2f s", scope, result.outcome, result.seconds)

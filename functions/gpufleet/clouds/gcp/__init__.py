@@ -22,6 +22,7 @@ class Gcp(Cloud[GcpSource]):
     source_model = GcpSource
     operations = permissions.OPERATIONS
     concurrency = 32
+    nodes_can_move = False
 
     def connect(self, source: GcpSource, secret: str | None) -> Session:
         from gpufleet.clouds.gcp.reader import GcpSession

@@ -177,8 +177,8 @@ class OciSource(Source):
         ]
 
     @property
-    def filters_clusters(self) -> bool:
-        return bool(self.all_filters)
+    def cluster_filters(self) -> tuple[str, ...]:
+        return tuple(f"{f.name} {'~' if f.regex else '='} {' or '.join(f.values)}" for f in self.all_filters)
 
     @property
     def discovers(self) -> bool:

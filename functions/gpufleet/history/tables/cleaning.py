@@ -89,10 +89,13 @@ def _expired(chain: ChainReader, since: datetime, compacted_through: str | None)
     if boundary is None or boundary.since < since:
         start = sequence_of(boundary.change_set) - 1 if boundary else 0
         last = next(chain.through(since - timedelta.resolution, after=start), None)
+        # A bus that has not been used within the retention period holds nothing back.
+        own = head.cursor()
+        in_use = [c for c in head.cursors.values() if c is own or not c.used_at or c.used_at >= since]
         if (
             last
             and last.header.sequence <= sequence_of(compacted_through)
-            and last.header.first_event - 1 <= head.chain.last_event - head.unpublished
+            and all(cursor.has_all_before(last.key, last.header.first_event) for cursor in in_use)
         ):
             moved = RetentionBoundary(format=FORMAT, change_set=last.key, since=since)
             if chain.ledger.objects.swap(
