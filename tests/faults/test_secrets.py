@@ -1,19 +1,28 @@
-"""Guarantee 6: the canary in the simulators' credentials, metadata and scripts gets out nowhere."""
+"""Guarantee 6: no secret gets out, whether a cloud holds it, echoes it, or a user misplaces it."""
 
 import gzip
 import json
 import logging
+import random
+import shutil
 from base64 import b64encode
+from itertools import cycle
 
 import duckdb
 import grpc
 import pytest
 
+from gpufleet.cli import main
 from gpufleet.clouds import cloud_names
+from gpufleet.config import load_config
+from gpufleet.errors import ConfigError
 from gpufleet.history.tables.compactor import compact
+from gpufleet_infra.problems import check_deployable
+from gpufleet_sim.config_file import write_config
 from gpufleet_sim.http import Interrupt
 from gpufleet_sim.world import CANARY, habits_of
 from tests.faults.commands import in_this_process
+from tests.support.made_up_secrets import SECRETS, leaks
 
 # In base64, its spelling depends on where it starts.
 SPELLINGS = [CANARY, *(b64encode(CANARY[shift : shift + 15].encode()).decode() for shift in range(3))]
@@ -83,3 +92,114 @@ def test_no_secret_gets_out_even_when_the_cloud_echoes_it(
         "the logs": caplog.text + repr(capfd.readouterr()),
     }
     assert [name for name, text in outlets.items() if any(each in text for each in SPELLINGS)] == []
+
+
+COMMANDS = ("sync", "check", "status", "policy", "events")
+# Each variable, with the others that must be set (or, for None, unset) for it to be read.
+_NO_KEYS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
+VARIABLES = {
+    "aws": {
+        "AWS_PROFILE": {},
+        "AWS_DEFAULT_PROFILE": {},
+        "AWS_CONFIG_FILE": _NO_KEYS,
+        "AWS_SHARED_CREDENTIALS_FILE": _NO_KEYS,
+        "AWS_ACCESS_KEY_ID": {},
+        "AWS_SECRET_ACCESS_KEY": {},
+        "AWS_SESSION_TOKEN": {},
+        "AWS_WEB_IDENTITY_TOKEN_FILE": _NO_KEYS | {"AWS_ROLE_ARN": "arn:aws:iam::111122223333:role/reader"},
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": _NO_KEYS
+        | {"AWS_CONTAINER_CREDENTIALS_FULL_URI": "{backplane}"},
+    },
+    "gcp": {"GOOGLE_APPLICATION_CREDENTIALS": {}, "GOOGLE_OAUTH_ACCESS_TOKEN": {}, "CLOUDSDK_CONFIG": {}},
+    "oci": {"OCI_CONFIG_FILE": {}},
+    "yandex": {"YC_IAM_TOKEN": {}, "YC_SERVICE_ACCOUNT_KEY_FILE": {}, "GPUFLEET_CONFIG": {}},
+}
+NAMED = "NAMED_BY_THE_SOURCE"
+"""Stands in `credentials = "env:NAME"`, and so gets each other cloud's kind of secret."""
+KEYS = {
+    "aws": ("profile", "role", "organization_role"),
+    "gcp": ("workload_identity_provider", "service_account"),
+    "oci": ("profile",),
+    "yandex": ("service_account",),
+}
+
+
+@pytest.fixture
+def everything_said(tmp_path, store, backplane, caplog, capfd, monkeypatch):
+    """Runs commands on the config in `tmp_path`. Returns their codes, and all that left them."""
+
+    def run(*commands):
+        caplog.clear()
+        written = tmp_path / "elsewhere"
+        written.mkdir()
+        codes = {}
+        for command in commands:
+            monkeypatch.chdir(written if command == "init" else tmp_path)
+            codes[command] = main.run(["-v", command])
+        monkeypatch.chdir(tmp_path)
+        try:
+            check_deployable(load_config(tmp_path / "gpufleet.toml"))
+        except ConfigError as problem:
+            print(problem)
+        files = [path for folder in (store, written) for path in folder.rglob("*") if path.is_file()]
+        texts = [*capfd.readouterr(), caplog.text, json.dumps(backplane.delivered)]
+        texts += [f"{path} {text_of(path)}" for path in files]
+        shutil.rmtree(written)
+        return codes, "\n".join(texts)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("cloud", "variable"),
+    [(cloud, name) for cloud in cloud_names() for name in (*VARIABLES.get(cloud, ()), NAMED)],
+)
+def test_a_secret_in_the_wrong_variable_gets_out_nowhere(
+    harness_for, world, backplane, store, everything_said, monkeypatch, cloud, variable
+):
+    world.add_cluster(cloud, "train", 1)
+    harness = harness_for(cloud, interval="1m")
+    harness.configure({"credentials": f"env:{NAMED}" if variable == NAMED else None})
+    # These syncs find the scope and then start to fail, so that the next failure is published as an alert.
+    monkeypatch.setenv(NAMED, harness.server.secret())
+    harness.sync_all(minutes=0)
+    harness.weather.inject("denied")
+    harness.sync_all(minutes=1)
+    harness.weather.clear()
+    shutil.copytree(store, earlier := store.with_name("earlier"))
+    for name, value in VARIABLES.get(cloud, {}).get(variable, {}).items():
+        if value:
+            monkeypatch.setenv(name, value.format(backplane=backplane.endpoint))
+        else:
+            monkeypatch.delenv(name)
+    # A bus client is slow to make, so one secret has one. For the others, the store holds the same events.
+    with_bus = random.Random(cloud + variable).choice(list(SECRETS))
+    for kind, secret in SECRETS.items():
+        write_config(
+            harness.folder,
+            harness.sources,
+            interval="1m",
+            **({"bus": "gpufleet"} if kind == with_bus else {}),
+        )
+        monkeypatch.setenv(variable, secret)
+        shutil.rmtree(store)
+        shutil.copytree(earlier, store)
+        codes, said = everything_said(*COMMANDS, "init")
+        assert not leaks(secret, said), f"{kind}: {said}"
+        assert codes["sync"] and codes["check"] and "bug in gpufleet" not in said, f"{kind}: {said}"
+        assert "sync.stale" in said or variable == "GPUFLEET_CONFIG", f"{kind}: {said}"
+    if not variable.startswith(("AWS_", "GPUFLEET_")):  # Those may keep a sync from the bus too.
+        assert [entry["DetailType"] for entry in backplane.delivered] == ["sync.stale"]
+
+
+@pytest.mark.parametrize("cloud", cloud_names())
+def test_a_secret_in_a_key_that_names_a_credential_is_refused_unquoted(harness_for, everything_said, cloud):
+    harness = harness_for(cloud)
+    places = [("credentials", scheme) for scheme in ("", "file:", "env:", "secret:")]
+    for key, prefix in places + [(key, "") for key in KEYS.get(cloud, ())]:
+        # Every command loads the config in the same way, so they take turns.
+        for (kind, secret), command in zip(SECRETS.items(), cycle(COMMANDS)):
+            write_config(harness.folder, [harness.server.source() | {key: prefix + secret}], bus="gpufleet")
+            codes, said = everything_said(command)
+            assert not leaks(secret, said), f"{kind} in {key}: {said}"
+            assert set(codes.values()) == {2} and "source[1]" in said, f"{kind} in {key}: {said}"
