@@ -45,7 +45,7 @@ class Incident(Model):
     """One node's outage, from the loss of a ready node until it or its successor is ready."""
 
     incident_id: str
-    kind: Literal["reported", "inferred"] | str
+    kind: Literal["reported", "inferred", "found"] | str
     cluster_id: str
     cluster_name: str | None = None
     group: str
@@ -60,7 +60,7 @@ class Incident(Model):
     opened_at: Time
     closed_at: Time | None = None
     repair_minutes: float | None = None
-    """Null while open, and for an incident that ended because the node was no longer wanted."""
+    """Null while open, if the node was no longer wanted, and for a `found` one, whose start is unknown."""
     replacement_node_id: str | None = None
     replacement_instance_id: str | None = None
 

@@ -127,6 +127,8 @@ GUARDS = {
         giving("timedelta(seconds=self.interval_seconds)"), needs_history=True
     ),
     "a rewound commit is read with its corrected times": Guard(never, needs_history=True),
+    "a listing proves absence only for its own clusters": Guard(never),
+    "evidence that is older than the last word on its machine is ignored": Guard(giving("True")),
     "a gap is recorded": Guard(skipped, needs_history=True),
     "cleaning spares a sync in flight": Guard(giving("True"), needs_history=True),
 }

@@ -83,7 +83,9 @@ class Oracle:
             if isinstance(member, Group):
                 sums = self.touch("shortfall", key, time, cluster)
                 if member.desired_nodes is not None and member.gpus_per_node is not None:
-                    missing = member.desired_nodes - sum(node.group == member.name for node in ready)
+                    is_over = member.state == "terminating" or (member.capacity_ends_at or self.now) <= time
+                    wants = cluster.state not in ("provisioning", "terminating") and not is_over
+                    missing = wants * member.desired_nodes - sum(node.group == member.name for node in ready)
                     sums["short"] += observed * max(0, missing) * member.gpus_per_node
             elif is_held(member) and member.gpu_count != 0:
                 sums = self.touch("gpu-hours", key, time, cluster)
@@ -97,7 +99,7 @@ class Oracle:
         time, cluster_id = incident.opened_at, incident.cluster_id
         down = sum(is_observed(site, cluster_id, t) for t in hours(time, incident.closed_at or self.now))
         self.lost[incident.incident_id] = None if incident.gpu_count is None else incident.gpu_count * down
-        if incident.gpu_count:
+        if incident.gpu_count and incident.kind != "found":
             place = site.opened_in[incident.incident_id]
             was, now = (site.seen[n].records.get(incident.node_id) for n in (place - 1, place))
             labels = (now if now and now.instance_id == was.instance_id else was).labels  # the lost machine's

@@ -34,9 +34,10 @@ def change_something(site, chance):
     elif what == "add":
         site.add_node(group.id, pick(["ready", "provisioning"]))
     elif what == "want":
-        site.change(group.id, desired_nodes=pick([None, 0, 2, 4]))
+        ends_at = pick([None, None, site.now + 5 * HOUR])
+        site.change(group.id, desired_nodes=pick([None, 0, 2, 4]), capacity_ends_at=ends_at)
     elif what == "relabel":
-        site.change(cluster.id, labels=labels)
+        site.change(cluster.id, labels=labels, state=pick(["ready", "ready", "provisioning"]))
     elif what == "group":
         site.add_group(cluster.id, f"group-{next(site.serials)}", 2, *pick(MACHINES))
     elif len(site.of(Cluster)) < 3:

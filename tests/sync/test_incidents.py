@@ -117,14 +117,19 @@ def test_a_rack_failing_is_eighteen_events_for_machines_and_one_for_people(synce
     assert (resolution.name, resolution.data.alert_id) == ("cluster.incident_resolved", alert.data.alert_id)
 
 
-def test_a_node_that_was_never_ready_has_no_incident(synced, world, cluster):
+def test_a_node_that_was_never_ready_has_an_incident_but_no_failure_rate(synced, world, cluster):
     world.resize(cluster, 5, state="provisioning")
     events = synced.events()
     world.fail(cluster.nodes[-1])
     events += synced.events()
     world.replace(cluster, cluster.nodes[-1])
     events += synced.events()
-    assert len(named(events, "node.failed")) == 1 and not any(event.data.incident_id for event in events)
+    assert len(named(events, "node.failed")) == len(named(events, "cluster.incident")) == 1
+    [incident] = synced.fleet.report("incidents")
+    assert (incident["kind"], incident["repair_minutes"]) == ("found", None)
+    assert incident["lost_gpu_hours"] == pytest.approx(8 * 5 / 60)
+    [reliability] = synced.fleet.report("reliability")
+    assert (reliability["incidents"], reliability["repair_minutes_median"]) == (0, None)
 
 
 @pytest.mark.parametrize(("cloud", "dynamic"), [("aws", False), ("gcp", False), ("gcp", True)])

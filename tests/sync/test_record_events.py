@@ -7,7 +7,8 @@ import json
 def test_the_baseline_counts_and_points_at_its_snapshot(harness_for, world, cluster):
     world.fail(cluster.nodes[0])
     world.add_group(cluster, "new", 1, machine_type="ml.p9.48xlarge")
-    [event] = harness_for("aws").events()
+    event, alert = harness_for("aws").events()
+    assert [incident.kind for incident in alert.data.incidents] == ["found"]
     baseline = event.data.baseline
     assert (baseline.nodes, baseline.gpus, baseline.uncounted_nodes, baseline.failed_nodes) == (5, 32, 1, 1)
     with gzip.open(baseline.snapshot) as file:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.errors import BusError, StoreError
+from gpufleet.model.head import Reads
 from gpufleet.model.scope import Scope
 from gpufleet.store.layout import DISCOVERY
 from gpufleet.store.objects import Objects
@@ -32,10 +33,18 @@ class Finding:
     costs: tuple[str, ...] = ()
     """The fields that are lost while an optional call fails."""
     fix: str | None = None
+    blind_spot: str | None = None
+    """What cannot be seen without the call."""
 
     @property
     def fatal(self) -> bool:
         return self.required and self.result == "failed"
+
+
+class _Failure(NamedTuple):
+    where: str
+    error: CloudError
+    blind_spot: str | None = None
 
 
 def check(engine: Engine, sources: tuple[Source, ...]) -> list[Finding]:
@@ -57,25 +66,25 @@ def check(engine: Engine, sources: tuple[Source, ...]) -> list[Finding]:
 def _check_source(engine: Engine, source: Source) -> list[Finding]:
     cloud, seconds = cloud_named(source.cloud), engine.settings.deadline.total_seconds()
     caller, answered = Caller(seconds, label=source.label), set[str]()
-    failures: list[tuple[str, CloudError]] = []
+    failures: list[_Failure] = []
     try:
         scopes = caller.result(caller.start(lambda: engine.sessions.of(source).scopes(caller)))
     except Exception as error:
-        scopes, failures = [], [(source.label, as_cloud_error(error))]
-    for scope, (tried, errors) in zip(
-        scopes, run_each(partial(_try_scope, engine, source), scopes), strict=True
-    ):
+        scopes, failures = [], [_Failure(source.label, as_cloud_error(error))]
+    for tried, errors in run_each(partial(_try_scope, engine, source), scopes):
         answered |= tried.answered
-        failures += [(str(scope), error) for error in errors]
+        failures += errors
     declared = {call.name: call for call in cloud.operations_of(source)}
     return list(_findings(source.label, declared, answered | caller.answered, failures))
 
 
-def _try_scope(engine: Engine, source: Source, scope: Scope) -> tuple[Caller, list[CloudError]]:
+def _try_scope(engine: Engine, source: Source, scope: Scope) -> tuple[Caller, list[_Failure]]:
     cloud = cloud_named(scope.cloud)
     caller = Caller(engine.settings.deadline.total_seconds(), cloud.concurrency, str(scope))
     open_reader = engine.reader_of(Target(scope, (source,)), caller)
-    found = Collector(open_reader, [source], caller, engine.settings).collect(dict)[1]
+    found = Collector(open_reader, [source], caller, engine.settings, _last_reads(engine, scope)).collect(
+        dict
+    )[1]
     if cloud.node_operation:
         samples = (
             next((n for n in rows.nodes.values() if n.instance_id), None) for rows in found.read.values()
@@ -84,22 +93,36 @@ def _try_scope(engine: Engine, source: Source, scope: Scope) -> tuple[Caller, li
             found.read, list(filter(None, samples))
         )
     errors = [found.error] if found.error else [unread.error for unread in found.unread.values()]
+    errors += found.failed_listings.values()
+    errors += [caller.failures[each.operation] for each in found.blind_spots]
     optional = {call.name for call in cloud.operations if not call.required}
     refused = {*caller.warnings, *(caller.failures.keys() - caller.answered)} & optional
-    return caller, errors + [caller.failures[name] for name in sorted(refused)]
+    unseen = {each.name: each.blind_spot for each in cloud.operations} | {
+        b.operation: b.what for b in found.blind_spots
+    }
+    errors += [caller.failures[name] for name in sorted(refused)]
+    return caller, [_Failure(str(scope), error, unseen.get(error.operation or "")) for error in errors]
+
+
+def _last_reads(engine: Engine, scope: Scope) -> Reads:
+    try:
+        return engine.ledger.head(scope).head.reads
+    except StoreError:
+        return Reads()  # The store's own findings report this.
 
 
 def _findings(
-    label: str, declared: dict[str, Operation], answered: set[str], failures: list[tuple[str, CloudError]]
+    label: str, declared: dict[str, Operation], answered: set[str], failures: list[_Failure]
 ) -> Iterator[Finding]:
-    failed = {(where, error.operation or error.kind): error for where, error in failures}
+    failed = {(each.where, each.error.operation or each.error.kind): each for each in failures}
     for name, call in declared.items():
         if all(name != failed_call for _, failed_call in failed):
             result: Literal["ok", "not tried"] = "ok" if name in answered else "not tried"
             yield Finding(label, name, result, call.required)
-    for (where, name), error in failed.items():
+    for (where, name), (_, error, unseen) in failed.items():
         costs = declared[name].supplies if name in declared else ()
-        yield Finding(where, name, "failed", not costs, f"{error.kind}: {error.cause}", costs, error.advice)
+        cause = f"{error.kind}: {error.cause}"
+        yield Finding(where, name, "failed", not (costs or unseen), cause, costs, error.advice, unseen)
 
 
 def _attempt(subject: str, call: str, work: Callable[[], object]) -> Finding:

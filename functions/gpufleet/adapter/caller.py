@@ -44,6 +44,8 @@ class Operation:
     """The dotted record fields lost without it. An operation that names none is required."""
     discovery: bool = False
     """Called only by a source that discovers its scopes."""
+    blind_spot: str | None = None
+    """For an optional operation without which a broken fleet looks well: what cannot be seen, in words."""
 
     @property
     def required(self) -> bool:

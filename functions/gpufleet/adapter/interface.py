@@ -9,7 +9,9 @@ from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
+from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
+from gpufleet.support.failures import CloudError
 from gpufleet_schemas import Cluster, Group, Node
 
 S = TypeVar("S", bound=Source)
@@ -28,6 +30,16 @@ class Listed:
 
 
 @dataclass(frozen=True)
+class FailedListing:
+    """One of a scope's several listings did not answer, so nothing is known of the clusters of its kinds."""
+
+    kinds: tuple[str, ...]
+    what: str
+    """Its clusters in words, such as "GPU memory clusters"."""
+    error: CloudError
+
+
+@dataclass(frozen=True)
 class ClusterRead:
     """One cluster, whole. The core sets `owner` and `alias_id`, and drops repeated ids."""
 
@@ -42,8 +54,8 @@ class Reader(ABC):
     """Reads one scope once, from several threads. Reading it again takes a new reader."""
 
     @abstractmethod
-    def list_clusters(self) -> list[Listed]:
-        """Every cluster in the scope, or a `CloudError`."""
+    def list_clusters(self) -> Sequence[Listed | FailedListing]:
+        """Every cluster in the scope, or a `CloudError`. Of several listings, each fails alone."""
 
     @abstractmethod
     def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
@@ -84,8 +96,9 @@ class Cloud(ABC, Generic[S]):
     """The keys of a minimal source, for `gpufleet init`."""
     operations: ClassVar[tuple[Operation, ...]]
     concurrency: ClassVar[int] = 16
-    nodes_can_move: ClassVar[bool] = True
-    """Whether a machine can leave one cluster for another."""
+    traits: ClassVar[Traits] = Traits()
+    kinds: ClassVar[tuple[str, ...]] = ()
+    """Its kinds of cluster, if it has several listings."""
     node_operation: ClassVar[Operation | None] = None
     """A per-node call. The core makes it for nodes that have it pending, and for each node once a day."""
 

@@ -42,6 +42,8 @@ def check(output: Output = Format.table, config: ConfigFile = None) -> None:
         if finding.result == "failed" and output is Format.table:
             level = "error" if finding.fatal else "warning"
             say(f"\n{level}: {finding.subject}: {finding.call}: {finding.cause}")
+            if finding.blind_spot:
+                say(f"  blind spot: {finding.blind_spot}")
             if finding.costs:
                 say(f"  costs: {', '.join(finding.costs)}")
             if finding.fix:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import typer
 
 from gpufleet.cli import options
-from gpufleet.cli.output import Format, as_json, print_csv, print_table, say
+from gpufleet.cli.output import Format, as_json, print_csv, print_table, printable, say
+from gpufleet.support.values import counted
 
 if TYPE_CHECKING:
     from gpufleet.inventory.filters import FilterArguments
@@ -38,7 +39,12 @@ def status(
 
 def print_status(status: "Status") -> None:
     uncounted = f", and {status.uncounted_nodes:,} nodes of unknown type" if status.uncounted_nodes else ""
-    print(f"{status.ready_gpus:,} of {status.held_gpus:,} GPUs ready{uncounted}")
+    blind = f", as far as can be seen ({counted(len(status.blind_spots), 'blind spot')})" * bool(
+        status.blind_spots
+    )
+    print(f"{status.ready_gpus:,} of {status.held_gpus:,} GPUs ready{uncounted}{blind}")
+    for spot in status.blind_spots:
+        print(printable(f"Blind spot in {spot.scope}: {spot.what} without {spot.operation}. {spot.fix}"))
     _section("", [vars(total) for total in status.gpus])
     _section(
         "Failed",

@@ -80,7 +80,8 @@ def _incident_line(incident: Incident) -> str:
     if incident.repair_minutes is not None:
         outcome: str | None = f"back after {incident.repair_minutes:,.0f} min"
     else:
-        outcome = "no longer wanted" if incident.closed_at else incident.reason
+        ended = "over" if incident.kind == "found" else "no longer wanted"
+        outcome = ended if incident.closed_at else incident.reason
     return _line(_joined(": ", f"- {node}", outcome), _LINE_CHARACTERS)
 
 

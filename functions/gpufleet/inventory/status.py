@@ -44,6 +44,13 @@ class Short(Model):
     stale: bool
 
 
+class ScopeBlindSpot(Model):
+    scope: str
+    operation: str
+    what: str
+    fix: str
+
+
 class ScopeStatus(Model):
     scope: str
     read_at: datetime | None
@@ -67,6 +74,7 @@ class Status(Model):
     broken: list[Broken]
     short: list[Short]
     scopes: list[ScopeStatus]
+    blind_spots: list[ScopeBlindSpot]
 
 
 def is_held(node: Packed[Node]) -> bool:
@@ -80,6 +88,7 @@ def read_status(
     held: dict[tuple[str, str], list[Packed[Node]]] = defaultdict(list)
     broken: list[Broken] = []
     short: list[Short] = []
+    blind_spots: list[ScopeBlindSpot] = []
     scopes, uncounted, incidents = [], 0, 0
     for head, snapshot in read_scopes(ledger, wanted):
         if head.retired:
@@ -95,7 +104,8 @@ def read_status(
                 if node.gpu_count:
                     held[cloud, node.gpu_model or ""].append(node)
             broken += _broken(cloud, packed, stale)
-            short += (group for group in _short(head, whole, stale) if group.group in packed.groups)
+            short += (group for group in _short(head, whole, stale, now) if group.group in packed.groups)
+        blind_spots += (ScopeBlindSpot(scope=head.scope, **vars(each)) for each in head.reads.blind_spots)
         incidents += sum(open.cluster_id in shown for open in head.health.incidents)
         nodes = sum(len(packed.nodes) for packed in snapshot.values())
         scopes.append(_scope_status(head, now, len(snapshot), nodes, configured(head.where), bus))
@@ -119,6 +129,7 @@ def read_status(
         broken=broken,
         short=short,
         scopes=scopes,
+        blind_spots=blind_spots,
     )
 
 
@@ -134,14 +145,11 @@ def _broken(cloud: str, packed: PackedCluster, stale: bool) -> Iterator[Broken]:
         )
 
 
-def _short(head: Head, packed: PackedCluster, stale: bool) -> Iterator[Short]:
+def _short(head: Head, packed: PackedCluster, stale: bool, now: datetime) -> Iterator[Short]:
     ready = Counter(node.group for node in packed.nodes.values() if node.state == "ready")
     alerting = {alert.subject for alert in head.health.alerts if alert.name == "group.short"}
     for name, group in packed.groups.items():
-        if ready[name] < (group.desired_nodes or 0) and "terminating" not in (
-            packed.cluster.state,
-            group.state,
-        ):
+        if ready[name] < (packed.wanted(name, now) or 0):
             yield Short(
                 cloud=head.where.cloud,
                 cluster_name=packed.cluster.name,

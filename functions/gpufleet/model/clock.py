@@ -69,5 +69,5 @@ def no_later_than(limit: datetime, value: T) -> T:
         )
     if isinstance(lowered, Incident) and lowered.closed_at and lowered.repair_minutes is not None:
         minutes = (lowered.closed_at - lowered.opened_at).total_seconds() / 60
-        lowered = lowered.model_copy(update={"repair_minutes": minutes})
+        lowered = lowered.model_copy(update={"repair_minutes": min(minutes, lowered.repair_minutes)})
     return cast(T, lowered)

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, PlainSerializer
 
 from gpufleet.model.clock import Clock
+from gpufleet.model.evidence import Verdict
 from gpufleet.model.scope import Scope
 from gpufleet_schemas import Incident
 from gpufleet_schemas.base import Time
@@ -70,6 +71,18 @@ class ReadStatus:
 
 
 @dataclass(frozen=True)
+class BlindSpot:
+    """Something that gpufleet cannot see, and that must not pass for healthy or absent."""
+
+    operation: str
+    what: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"blind spot: {self.what} without {self.operation}. {self.fix}"
+
+
+@dataclass(frozen=True)
 class Reads:
     """How reading the cloud has gone."""
 
@@ -77,6 +90,11 @@ class Reads:
     """When the last sync began that read every cluster."""
     listing: ReadStatus = field(default_factory=ReadStatus)
     clusters: Mapping[str, ReadStatus] = field(default_factory=dict)
+    listed_kinds: tuple[str, ...] = ()
+    """Where a scope has several listings, the kinds of cluster whose listing has ever answered."""
+    failed_listings: Mapping[str, ReadStatus] = field(default_factory=dict)
+    """Those of several listings that fail, by what they list."""
+    blind_spots: tuple[BlindSpot, ...] = ()
     excluded: tuple[str, ...] = ()
     """Clusters that exist but that filters leave out."""
     declared: tuple[str, ...] = ()
@@ -95,10 +113,16 @@ class Reads:
         """What the last sync could not read."""
         if self.listing.error:
             return (self.listing.error,)
-        return tuple(f"cluster {s.name or id}: {s.error}" for id, s in self.clusters.items() if s.error)
+        of_listings = [status.error for status in self.failed_listings.values() if status.error]
+        of_clusters = (
+            (s.name or id, s.error) for id, s in self.clusters.items() if s.error not in of_listings
+        )
+        return (*of_listings, *(f"cluster {name}: {error}" for name, error in of_clusters if error))
 
     def is_stale(self, now: datetime, cluster_id: str | None = None) -> bool:
         """Of a cluster's records, or without one, of the scope's list of clusters."""
+        if cluster_id is None and self.failed_listings:
+            return True
         status = self.listing if cluster_id is None else self.clusters[cluster_id]
         return bool(self.listing.error) or status.is_stale(now)
 
@@ -111,6 +135,8 @@ class NotReady:
     """When it was first seen not ready; None if it has never been ready."""
     instance_id: str | None
     """The last machine it had."""
+    is_planned: bool = False
+    """It left service for maintenance or a stop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +149,9 @@ class OpenIncident:
     instance_id: str | None
     vacant_since: Time | None = None
     """When that node was first seen terminating or gone."""
+    standby: str | None = None
+    """A node that joined the group since, and that succeeds this one if it leaves and is not missed."""
+    standby_ready_at: Time | None = None
 
 
 @dataclass(frozen=True)
@@ -146,6 +175,8 @@ class Health:
     short_seconds: Mapping[str, float] = field(default_factory=dict)
     """For each group that is short, for how much observed time it has been."""
     alerts: tuple[OpenAlert, ...] = ()
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """What outside evidence says of machines, by instance id."""
 
 
 @dataclass(frozen=True)

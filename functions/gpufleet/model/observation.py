@@ -6,12 +6,30 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import NAMESPACE_URL, uuid5
 
+from gpufleet.model.evidence import Evidence
+from gpufleet.model.head import BlindSpot
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
 from gpufleet_schemas import Cluster, Node
 
 if TYPE_CHECKING:
     from gpufleet.support.failures import CloudError
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How one cloud differs from the others, in what reconciling must know."""
+
+    nodes_can_move: bool = True
+    """A machine can leave one cluster for another."""
+    not_found_states: tuple[str, ...] = ()
+    """The native states of a node whose machine the cloud cannot find."""
+    self_sizing_kinds: tuple[str, ...] = ()
+    """In clusters of these kinds the desired size falls by itself when a node is terminated."""
+    takes_evidence: bool = False
+    """Something outside the cloud's API reports on its machines' health."""
+    repairs_itself: Callable[[Cluster], bool] = lambda cluster: False
+    """Whether the cluster acts on a reported fault without a person."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +48,7 @@ class Run:
     shortfall_tolerance: float
     supplies: Mapping[str, Sequence[str]]
     """The fields that each of the cloud's optional operations supplies."""
-    nodes_can_move: bool
+    traits: Traits
     console_url: Callable[[Scope, Cluster | None, Node | None], str]
     store_address: str
     snapshot_key: str
@@ -69,6 +87,12 @@ class Observation:
     """The clusters that are missing here because another scope has them."""
     declared: Set[str] = frozenset()
     """Groups whose desired size comes from the config."""
+    listed_kinds: Set[str] = frozenset()
+    """Where a scope has several listings, the kinds of cluster whose listing answered."""
+    failed_listings: Mapping[str, "CloudError"] = field(default_factory=dict)
+    """Those that failed, by what they list. Their known clusters are in `unread`."""
+    blind_spots: tuple[BlindSpot, ...] = ()
+    evidence: Sequence[Evidence] = ()
     is_retirement: bool = False
     """The cloud was not asked: the scope is being ended, or that is being undone."""
     warnings: tuple[str, ...] = ()

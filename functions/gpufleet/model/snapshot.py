@@ -7,6 +7,7 @@ records, so a sync builds full models only for the few that differ.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Generic, TypeVar, cast
 
@@ -18,6 +19,9 @@ from gpufleet_schemas.base import Time
 
 R = TypeVar("R", bound=Cluster | Group | Node, covariant=True)
 M = TypeVar("M", bound=Cluster | Group | Node)
+
+ENDS_EARLY_BY = timedelta(hours=1)
+"""Providers start to take nodes back up to this long before their capacity ends."""
 
 _MODELS: dict[str, type[Cluster | Group | Node]] = {"cluster": Cluster, "group": Group, "node": Node}
 
@@ -49,6 +53,9 @@ class Packed(Generic[R]):
     desired_nodes: int | None = None
     dynamic: bool = False
     purchase_option: str | None = None
+    kind: str | None = None
+    native_state: str | None = None
+    capacity_ends_at: Time | None = None
     pending: tuple[str, ...] = ()
     line: bytes = b""
 
@@ -83,6 +90,20 @@ class PackedCluster:
     """By name."""
     nodes: Mapping[str, Packed[Node]] = field(default_factory=dict)
     """By id."""
+
+    def is_ending(self, group: str, time: datetime) -> bool:
+        """Whether the group is gone or being deleted, or its capacity has ended."""
+        record = self.groups.get(group)
+        if record is None or "terminating" in (self.cluster.state, record.state):
+            return True
+        return record.capacity_ends_at is not None and record.capacity_ends_at <= time
+
+    def wanted(self, group: str, time: datetime) -> int | None:
+        """Its desired size, but 0 while its cluster is first being created, and once it is ending."""
+        if self.is_ending(group, time):
+            return 0
+        desired = self.groups[group].desired_nodes
+        return 0 if desired and self.cluster.state == "provisioning" else desired
 
     def __iter__(self) -> Iterator[Packed[Cluster | Group | Node]]:
         yield self.cluster

@@ -3,19 +3,22 @@
 All of this package is pure: it has no clock, I/O or threads, changes no argument, and knows no cloud's name.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from gpufleet.model.change_set import FORMAT, ChangeSetHeader, PackedEvent
-from gpufleet.model.head import Chain, Head, Health, Reads
+from gpufleet.model.evidence import Evidence
+from gpufleet.model.head import Chain, Head, Health, Reads, ReadStatus
 from gpufleet.model.observation import Observation, Run
-from gpufleet.model.snapshot import Snapshot
+from gpufleet.model.snapshot import Snapshot, nodes_by_id
 from gpufleet.reconcile.alerts import review_alerts
 from gpufleet.reconcile.clock import next_clock
-from gpufleet.reconcile.diff import Differences, compare, with_causes
+from gpufleet.reconcile.diff import Difference, Differences, compare, with_causes
 from gpufleet.reconcile.events import Context, baseline_draft, numbered, record_drafts
-from gpufleet.reconcile.holds import Accepted, accept
+from gpufleet.reconcile.holds import Accepted, accept, failing
 from gpufleet.reconcile.incidents import track_incidents
+from gpufleet.reconcile.verdicts import Verdicts, news_in, reviewed, taken_in, with_faults, with_repairs
 
 
 @dataclass(frozen=True)
@@ -28,27 +31,52 @@ class Commit:
 
 
 def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> Commit:
-    last = head.chain
     ever_held = head.reads.ever_held_clusters or bool(found.read or found.unread)
-    interval = run.interval if ever_held else run.idle_interval
-    accepted = accept(run, head.reads, previous, found, interval)
+    accepted = accept(run, head.reads, previous, found, run.interval if ever_held else run.idle_interval)
     was_listed = not (found.error or found.is_retirement)
     clock, clock_warnings = next_clock(run, head, was_listed)
-
+    verdicts = taken_in(head.health, news_in(found.evidence, head.health.verdicts, run.time))
+    verdicts = reviewed(run, verdicts, accepted.snapshot, accepted.observed.keys())
+    reads = _next_reads(run, head.reads, previous, found, accepted, clock_warnings)
     # A baseline waits until something can be read: an empty one would turn the fleet into `added` events.
-    is_baseline = last.snapshot is None and was_listed and bool(found.read or not found.unread)
-    current, differences = accepted.snapshot, Differences()
+    is_partial = found.unread or found.failed_listings
+    is_baseline = head.chain.snapshot is None and was_listed and bool(found.read or not is_partial)
+    return _commit(run, replace(head, clock=clock), previous, found, accepted, reads, verdicts, is_baseline)
+
+
+def reconcile_faults(run: Run, head: Head, previous: Snapshot, faults: Sequence[Evidence]) -> Commit:
+    """Announces reported faults before the cloud is read, since their repair may be over by then."""
+    reads = head.reads
+    unchanged = Accepted(previous, reads.listing, reads.clusters, {}, reads.missing)
+    verdicts = taken_in(head.health, faults)
+    head = replace(head, clock=next_clock(run, head, was_listed=False)[0])
+    return _commit(run, head, previous, Observation(), unchanged, reads, verdicts, is_baseline=False)
+
+
+def _commit(
+    run: Run,
+    head: Head,
+    previous: Snapshot,
+    found: Observation,
+    accepted: Accepted,
+    reads: Reads,
+    verdicts: Verdicts,
+    is_baseline: bool,
+) -> Commit:
+    last, current, differences = head.chain, with_faults(accepted.snapshot, verdicts), Differences()
     if last.snapshot:
         current, differences = compare(previous, current)
         differences = with_causes(differences, head.reads, found, run.supplies)
     snapshot_is_new = is_baseline or bool(differences)
     snapshot_key = run.snapshot_key if snapshot_is_new else last.snapshot
 
+    first_seen = nodes_by_id(current).values() if is_baseline else ()
+    nodes = [*differences.nodes, *(Difference(None, node) for node in first_seen if node.state == "failed")]
+    progress = track_incidents(run, head.health, current, accepted.observed.keys(), nodes, head.clock.leap)
+    if run.traits.takes_evidence:
+        verdicts = with_repairs(verdicts, progress.changed.values(), run.time)
     context = Context(run, previous, current, found.moved)
-    progress = track_incidents(
-        run, head.health, current, accepted.observed.keys(), differences.nodes, clock.leap
-    )
-    alerts = review_alerts(context, head.health, accepted, progress)
+    alerts = review_alerts(context, head.health, reads, accepted, progress)
     drafts = chain(
         [baseline_draft(context)] if is_baseline else (),
         record_drafts(context, differences, progress.stories),
@@ -78,34 +106,38 @@ def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> C
             baseline=snapshot_key if is_baseline else last.baseline,
             last_event=last.last_event + len(events),
         )
-    next_head = replace(
-        head,
-        run_id=run.id,
-        time=run.time,
-        chain=committed,
-        reads=_next_reads(run, head.reads, previous, found, accepted, clock_warnings),
-        clock=clock,
-        health=Health(progress.not_ready, progress.open, alerts.short_seconds, alerts.open),
-    )
+    health = Health(progress.not_ready, progress.open, alerts.short_seconds, alerts.open, verdicts)
+    next_head = replace(head, run_id=run.id, time=run.time, chain=committed, reads=reads, health=health)
     return Commit(next_head, current, snapshot_is_new, change_set, events)
 
 
 def _next_reads(
     run: Run, last: Reads, previous: Snapshot, found: Observation, accepted: Accepted, warnings: list[str]
 ) -> Reads:
-    still_excluded = last.excluded if found.error else found.unread.keys() & last.excluded
-    unobserved = (
-        g.id for id, held in previous.items() if id not in accepted.observed for g in held.groups.values()
-    )
+    warned = (*warnings, *accepted.warnings, *found.warnings)
+    if found.error:
+        return replace(last, listing=accepted.listing, missing=accepted.missing, warnings=warned)
+    unobserved = (held for id, held in previous.items() if id not in accepted.observed)
+    still_declared = {group.id for held in unobserved for group in held.groups.values()} & set(last.declared)
+    # A failed listing may hide a cluster that is left out, which is then not known to have gone.
+    still_excluded = last.excluded if found.failed_listings else found.unread.keys() & last.excluded
     return Reads(
-        complete_at=last.complete_at if found.error or found.unread or found.is_retirement else run.time,
+        complete_at=last.complete_at
+        if found.unread or found.failed_listings or found.is_retirement
+        else run.time,
         listing=accepted.listing,
         clusters=accepted.clusters,
+        listed_kinds=tuple(sorted({*last.listed_kinds, *found.listed_kinds})),
+        failed_listings={
+            what: failing(last.failed_listings.get(what, ReadStatus()), error, run.time)
+            for what, error in found.failed_listings.items()
+        },
+        blind_spots=found.blind_spots,
         excluded=tuple(sorted({*found.excluded, *still_excluded})),
-        declared=tuple(sorted(found.declared | (set(last.declared) & set(unobserved)))),
+        declared=tuple(sorted({*found.declared, *still_declared})),
         missing=accepted.missing,
         ever_held_clusters=last.ever_held_clusters or bool(found.read or found.unread),
         described_through=found.described_through or last.described_through,
         undescribed=last.undescribed if found.undescribed is None else found.undescribed,
-        warnings=(*warnings, *accepted.warnings, *found.warnings),
+        warnings=warned,
     )

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpufleet.model.head import FRESH_INTERVALS, Health, OpenAlert
-from gpufleet.model.snapshot import PackedCluster, groups_by_id
+from gpufleet.model.head import FRESH_INTERVALS, Health, OpenAlert, Reads
+from gpufleet.model.observation import Run
+from gpufleet.model.snapshot import ENDS_EARLY_BY, PackedCluster, groups_by_id
 from gpufleet.reconcile.events import Context, Draft
 from gpufleet.reconcile.holds import Accepted
 from gpufleet.reconcile.incidents import Progress
@@ -29,7 +30,9 @@ class _Step(NamedTuple):
     draft: Draft | None = None
 
 
-def review_alerts(context: Context, last: Health, accepted: Accepted, progress: Progress) -> Review:
+def review_alerts(
+    context: Context, last: Health, reads: Reads, accepted: Accepted, progress: Progress
+) -> Review:
     def named(name: str) -> list[OpenAlert]:
         return [alert for alert in last.alerts if alert.name == name]
 
@@ -37,7 +40,7 @@ def review_alerts(context: Context, last: Health, accepted: Accepted, progress: 
     steps = [
         *_on_incidents(context, named("cluster.incident"), progress),
         *_on_shortfalls(context, named("group.short"), accepted, short_seconds),
-        *_on_failed_reads(context, named("sync.stale"), accepted),
+        *_on_failed_reads(context, named("sync.stale"), reads),
     ]
     still_open = tuple(step.open for step in steps if step.open)
     return Review(still_open, [step.draft for step in steps if step.draft], short_seconds)
@@ -63,7 +66,8 @@ def _raise_incidents(context: Context, incidents: Sequence[Incident]) -> _Step:
     data, cluster = _about(context, incidents), context.cluster(incidents[0].cluster_id)
     lost = f"{counted(len(incidents), 'node')} ({counted(data['gpus_affected'], 'GPU')})"
     because = f": {data['reason']}" if data["reason"] else ""
-    summary = f"Cluster {incidents[0].cluster_name} lost {lost}{because}"
+    what = f"has {lost} down" if all(each.kind == "found" for each in incidents) else f"lost {lost}"
+    summary = f"Cluster {incidents[0].cluster_name} {what}{because}"
     owners = distinct([cluster.owner if cluster else None, *(each.owner for each in incidents)])
     return _raise(context, "cluster.incident", summary, cluster, "warning", owners=owners, **data)
 
@@ -89,7 +93,9 @@ def _outcome(incidents: Sequence[Incident]) -> str:
     parts = []
     if repairs := [each.repair_minutes for each in incidents if each.repair_minutes is not None]:
         parts.append(f"{counted(len(repairs), 'node')} back within {counted(round(max(repairs)), 'minute')}")
-    if unwanted := len(incidents) - len(repairs):
+    if found := sum(each.kind == "found" for each in incidents):
+        parts.append(f"{counted(found, 'node')} found failed, now back or gone")
+    if unwanted := len(incidents) - len(repairs) - found:
         parts.append(f"{counted(unwanted, 'lost node')} no longer wanted")
     return ", ".join(parts)
 
@@ -100,7 +106,7 @@ def _short_seconds(context: Context, before: Mapping[str, float], accepted: Acce
         if (observed := accepted.observed.get(cluster_id)) is None:
             seconds |= {group.id: before[group.id] for group in held.groups.values() if group.id in before}
             continue
-        for id in _missing_nodes(held, accepted, context.run.shortfall_tolerance):
+        for id in _missing_nodes(held, accepted, context.run):
             seconds[id] = before[id] + observed.total_seconds() if id in before else 0
     return seconds
 
@@ -113,7 +119,7 @@ def _on_shortfalls(
     for id, so_far in seconds.items():
         is_due = id not in raised and so_far >= run.shortfall_after.total_seconds()
         if is_due and (cluster_id := groups[id].cluster_id) in accepted.observed:
-            missing = _missing_nodes(context.current[cluster_id], accepted, run.shortfall_tolerance)[id]
+            missing = _missing_nodes(context.current[cluster_id], accepted, run)[id]
             yield _raise_short(context, groups[id].record(), missing, so_far)
     for alert in open:
         if alert.subject in seconds:
@@ -125,18 +131,15 @@ def _on_shortfalls(
             )
 
 
-def _missing_nodes(held: PackedCluster, accepted: Accepted, tolerance: float) -> dict[str, int]:
+def _missing_nodes(held: PackedCluster, accepted: Accepted, run: Run) -> dict[str, int]:
     """By the id of each group that is short."""
-    if held.cluster.state == "terminating":
-        return {}
     present = (node for node in held.nodes.values() if node.id not in accepted.missing)
     up = Counter(node.group for node in present if node.state in ("ready", "maintenance"))
     return {
-        group.id: group.desired_nodes - up[name]
+        group.id: wanted - up[name]
         for name, group in held.groups.items()
-        if group.desired_nodes
-        and group.state != "terminating"
-        and (group.desired_nodes - up[name]) / group.desired_nodes > tolerance
+        if (wanted := held.wanted(name, run.time + ENDS_EARLY_BY))
+        and (wanted - up[name]) / wanted > run.shortfall_tolerance
     }
 
 
@@ -150,27 +153,30 @@ def _raise_short(context: Context, group: Group, missing: int, seconds: float) -
     return _raise(context, "group.short", summary, group, "critical", **data)
 
 
-def _on_failed_reads(context: Context, open: Sequence[OpenAlert], accepted: Accepted) -> Iterator[_Step]:
+def _on_failed_reads(context: Context, open: Sequence[OpenAlert], reads: Reads) -> Iterator[_Step]:
     run, scope = context.run, str(context.run.scope)
-    statuses = {scope: accepted.listing, **accepted.clusters}
+    of_scope = {scope: reads.listing}
+    of_listings = {f"{scope}: {what}": status for what, status in reads.failed_listings.items()}
+    statuses = of_scope | of_listings | dict(reads.clusters)
     for alert in open:
         if alert.subject in statuses and statuses[alert.subject].error:
             yield _Step(alert)
         else:
-            name = (
-                scope if alert.subject == scope else f"cluster {', '.join(alert.clusters) or alert.subject}"
-            )
+            is_cluster = not alert.subject.startswith(scope)
+            name = f"cluster {', '.join(alert.clusters) or alert.subject}" if is_cluster else alert.subject
             yield _resolve(context, alert, f"Reads of {name} no longer fail", context.cluster(alert.subject))
     # Guard: an alert is raised once.
     raised = {alert.subject for alert in open}
-    # While the whole scope is unreadable, its one alert speaks for its clusters.
-    for subject, status in ({scope: accepted.listing} if accepted.listing.error else statuses).items():
+    # While a listing fails, its one alert speaks for its clusters.
+    spoken_for = {status.error for status in of_listings.values()}
+    of_clusters = {id: status for id, status in reads.clusters.items() if status.error not in spoken_for}
+    for subject, status in (of_scope if reads.listing.error else of_listings | of_clusters).items():
         since = status.failing_since
         if subject not in raised and since and run.time - since >= FRESH_INTERVALS * run.interval:
             data: dict[str, Any] = {"subject": subject, "reason": status.error}
-            if subject != scope:  # A cluster that has never been read has no record to take these from.
+            if subject in of_clusters:  # A cluster that has never been read has no record to take these from.
                 data.update(cluster_id=subject, cluster_name=status.name, clusters=distinct([status.name]))
-            name = scope if subject == scope else f"cluster {status.name or subject}"
+            name = f"cluster {status.name or subject}" if subject in of_clusters else subject
             summary = f"Cannot read {name}: {status.error}"
             yield _raise(context, "sync.stale", summary, context.cluster(subject), "critical", **data)
 

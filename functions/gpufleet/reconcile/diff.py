@@ -118,6 +118,9 @@ def with_causes(
 
     declared = {*last.declared, *found.declared}
 
+    first_answers = found.listed_kinds - set(last.listed_kinds)
+    newly_visible = {id for id, held in found.read.items() if held.cluster.kind in first_answers}
+
     def explained(difference: Difference[R], of_clusters: Mapping[str, Cause]) -> Difference[R]:
         before, after = difference.before, difference.after
         cluster_id = difference.latest.cluster_id or difference.latest.id
@@ -125,7 +128,7 @@ def with_causes(
         if after is None:
             cause = "config" if cluster_id in found.excluded else "cloud"
         elif before is None:
-            cause = _cause_of_arrival(cluster_id, last)
+            cause = "config" if cluster_id in newly_visible else _cause_of_arrival(cluster_id, last)
         elif difference.changes.keys() == {"desired_nodes"} and after.id in declared:
             cause = "config"
         elif difference.changes.keys() == {"owner"}:

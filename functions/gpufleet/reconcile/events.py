@@ -9,7 +9,7 @@ from gpufleet.model.change_set import PackedEvent
 from gpufleet.model.observation import Move, Run
 from gpufleet.model.snapshot import Packed, Snapshot, nodes_by_id
 from gpufleet.reconcile.diff import Difference, Differences
-from gpufleet.reconcile.incidents import NodeStory
+from gpufleet.reconcile.incident_table import NodeStory
 from gpufleet.support.values import counted, distinct, only
 from gpufleet_schemas import Baseline, Cluster, Event, EventData, Group, Node
 from gpufleet_schemas.events import TYPE_PREFIX

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gpufleet.model.change_set import Gap
 from gpufleet.model.head import Reads, ReadStatus
 from gpufleet.model.observation import Observation, Run
-from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, nodes_by_id
+from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, PackedCluster, Snapshot, nodes_by_id
 from gpufleet.support.values import counted
 from gpufleet_schemas import Node
 
@@ -40,14 +40,18 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
     if found.error:
         # Guard: a failed read starts each hold afresh.
         missing: dict[str, datetime] = {}
-        return Accepted(previous, _failing(last.listing, found.error, now), last.clusters, {}, missing)
+        return Accepted(previous, failing(last.listing, found.error, now), last.clusters, {}, missing)
     # Guard: a sudden vanishing is held.
     confirmed = {id for id, since in last.missing.items() if now - since >= interval / 2}
     present, accounted_for = nodes_by_id(found.read).keys(), found.dead | confirmed
     snapshot, statuses, observed, missing = {}, {}, {}, {}
     # An empty scope is read less often, and its first cluster must not turn that last wait into a gap.
     listing_interval = interval if last.ever_held_clusters else timedelta.max
-    gaps, warnings = _gap(None, last.listing, last.listing.observed_until(now, listing_interval), now), []
+    listing, gaps, warnings = _fresh(last.listing, now, interval), [], []
+    if found.failed_listings:  # The list of clusters is not whole, so it has not been observed.
+        listing = replace(last.listing, error=None, failing_since=None)
+    else:
+        gaps += _gap(None, last.listing, last.listing.observed_until(now, listing_interval), now)
 
     for id in sorted(previous.keys() | found.read.keys() | found.unread.keys()):
         status, before, after = last.clusters.get(id, ReadStatus()), previous.get(id), found.read.get(id)
@@ -56,8 +60,8 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
         # Guard: an unread cluster keeps its records.
         if id in found.unread:
             name, error = found.unread[id]
-            statuses[id] = replace(_failing(status, error, now), name=name, held_since=None)
-        elif before and not is_left_out and (what := _vanished(before, after, gone, accounted_for)):
+            statuses[id] = replace(failing(status, error, now), name=name, held_since=None)
+        elif before and not is_left_out and (what := _vanished(before, after, gone, accounted_for, now)):
             ids = [node.id for node in gone] + [id] * (after is None)
             # Guard: a hold ends.
             missing |= {each: last.missing.get(each, now) for each in ids}
@@ -78,7 +82,9 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
                 untraced = [node for node in gone if _may_last(node) and node.id not in found.dead]
                 # Guard: a node that may be in an unread cluster is kept.
                 kept = (
-                    _kept(before, after, untraced, last, now) if run.nodes_can_move and found.unread else {}
+                    _kept(before, after, untraced, last, now)
+                    if run.traits.nodes_can_move and found.unread
+                    else {}
                 )
                 missing |= {node: last.missing.get(node, now) for node in kept}
                 warnings += [_kept_warning(after, len(kept))] * bool(kept)
@@ -90,19 +96,25 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
     for id in statuses.keys() & previous.keys() - snapshot.keys():
         staying = {node.id: node for node in previous[id].nodes.values() if node.id not in elsewhere}
         snapshot[id] = replace(previous[id], nodes=staying)
-    return Accepted(
-        snapshot, _fresh(last.listing, now, interval), statuses, observed, missing, gaps, warnings
-    )
+    return Accepted(snapshot, listing, statuses, observed, missing, gaps, warnings)
 
 
 def _vanished(
-    before: PackedCluster, after: PackedCluster | None, gone: Sequence[Packed[Node]], accounted_for: Set[str]
+    before: PackedCluster,
+    after: PackedCluster | None,
+    gone: Sequence[Packed[Node]],
+    accounted_for: Set[str],
+    now: datetime,
 ) -> str | None:
     """Words for what is missing in bulk with no sign of deletion, if anything is."""
     latest = after or before
     if latest.cluster.state == "terminating" or (after is None and before.cluster.id in accounted_for):
         return None
-    unwanted = {name for name, g in latest.groups.items() if g.desired_nodes == 0 or g.state == "terminating"}
+    unwanted = {
+        n
+        for n, g in latest.groups.items()
+        if g.desired_nodes == 0 or latest.is_ending(n, now + ENDS_EARLY_BY)
+    }
     if after is None:
         # An autoscaled group is in use even at a desired size of 0.
         staying = [node for node in before.nodes.values() if node.state != "terminating"]
@@ -171,7 +183,7 @@ def _fresh(last: ReadStatus, now: datetime, interval: timedelta, name: str | Non
     )
 
 
-def _failing(status: ReadStatus, error: Exception, now: datetime) -> ReadStatus:
+def failing(status: ReadStatus, error: Exception, now: datetime) -> ReadStatus:
     return replace(status, error=str(error), failing_since=status.failing_since or now)
 
 

@@ -14,10 +14,13 @@ from pydantic_core import from_json, to_json
 
 from gpufleet.errors import StoreError
 from gpufleet.model.change_set import FORMAT, Versioned
+from gpufleet.model.evidence import Verdict
 from gpufleet.model.head import FIRST_BUS, Head, Health, NotReady, OpenAlert, OpenIncident
 from gpufleet.store.layout import CommitName
 from gpufleet_schemas.base import Time
 
+# Format 1 read a scope only if all of these answered.
+_FORMAT_1_LISTINGS = ("cluster_network", "compute_cluster", "gpu_memory_cluster")
 _HEAD_PARTS = ("chain", "reads", "health")
 
 
@@ -29,6 +32,7 @@ class Overflow(Versioned):
     not_ready: Mapping[str, NotReady]
     incidents: tuple[OpenIncident, ...]
     alerts: tuple[OpenAlert, ...]
+    verdicts: Mapping[str, Verdict]
 
 
 V = TypeVar("V", bound=Versioned)
@@ -74,6 +78,7 @@ def overflow_of(head: Head) -> Overflow:
         not_ready=health.not_ready,
         incidents=health.incidents,
         alerts=health.alerts,
+        verdicts=health.verdicts,
     )
 
 
@@ -81,7 +86,13 @@ def with_overflow(head: Head, more: Overflow) -> Head:
     return replace(
         head,
         reads=replace(head.reads, missing=more.missing, undescribed=more.undescribed),
-        health=replace(head.health, not_ready=more.not_ready, incidents=more.incidents, alerts=more.alerts),
+        health=replace(
+            head.health,
+            not_ready=more.not_ready,
+            incidents=more.incidents,
+            alerts=more.alerts,
+            verdicts=more.verdicts,
+        ),
     )
 
 
@@ -115,7 +126,11 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         }
     except (AttributeError, TypeError):
         raise ValueError("its clusters are not what a head's are") from None
-    return fields | {"cursors": {} if through is None else {FIRST_BUS: {"through": through}}, "missing": held}
+    return fields | {
+        "cursors": {} if through is None else {FIRST_BUS: {"through": through}},
+        "missing": held,
+        "listed_kinds": _FORMAT_1_LISTINGS if fields.get("snapshot") else (),
+    }
 
 
 @cache

@@ -10,7 +10,8 @@ SNAPSHOTS = "snapshots/"
 CHANGES = "changes/"
 OVERFLOW = "overflow/"
 DISCOVERY = "discovery/"
-SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY)
+EVIDENCE = "evidence/"
+SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY, EVIDENCE)
 """All that a sync writes."""
 RETENTION = "retention/"
 
@@ -19,6 +20,10 @@ _STAMP = "%Y%m%dT%H%M%SZ"
 
 def head_key(scope: Scope) -> str:
     return f"{HEADS}{scope}.json"
+
+
+def evidence_key(scope: Scope) -> str:
+    return f"{EVIDENCE}{scope}.json"
 
 
 def discovery_key(cloud: str, fingerprint: str) -> str:

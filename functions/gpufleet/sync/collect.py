@@ -6,7 +6,7 @@ Guarantee 2: pages are not a snapshot, so whatever is missing is listed again at
 both reads missed it.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import cache, partial
@@ -14,14 +14,16 @@ from random import random
 from typing import NamedTuple, TypeVar
 
 from gpufleet.adapter.caller import Caller
-from gpufleet.adapter.interface import ClusterRead, Listed, Reader
+from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Reader
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
+from gpufleet.clouds import cloud_named
 from gpufleet.config.sync import Settings
+from gpufleet.model.head import BlindSpot, Reads
 from gpufleet.model.observation import Observation, Unread
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, packed
 from gpufleet.reconcile.identity import keep_first_ids
-from gpufleet.support.failures import Gone, Malformed, as_cloud_error
+from gpufleet.support.failures import CloudError, Denied, Gone, Malformed, as_cloud_error
 from gpufleet.support.threads import start_each
 from gpufleet_schemas import Cluster, Group, Node
 
@@ -38,7 +40,7 @@ class _Read(NamedTuple):
     dead_nodes: frozenset[str]
 
 
-_Listing = tuple[Reader, list[Listed]]
+_Listing = tuple[Reader, list[Listed], list[FailedListing]]
 _Started = list[tuple[Listed, Future[_Read | None]]]
 
 
@@ -46,47 +48,58 @@ class Collector:
     """Makes one observation of one scope."""
 
     def __init__(
-        self, open_reader: Callable[[], Reader], sources: Sequence[Source], caller: Caller, settings: Settings
+        self,
+        open_reader: Callable[[], Reader],
+        sources: Sequence[Source],
+        caller: Caller,
+        settings: Settings,
+        last: Reads,
     ) -> None:
         self._open_reader, self._second_reader = open_reader, cache(open_reader)
         self._sources, self._caller, self._settings = sources, caller, settings
+        self._last, self._kinds = last, set(cloud_named(sources[0].cloud).kinds)
         self._read: dict[str, PackedCluster] = {}
         self._unread: dict[str, Unread] = {}
         self._excluded: set[str] = set()
         self._dead: set[str] = set()
         self._declared: set[str] = set()
 
-    def collect(
-        self, load_previous: Callable[[], Snapshot], failing: Set[str] = frozenset()
-    ) -> tuple[Snapshot, Observation]:
-        """The last snapshot, which is loaded while the first listing is under way, and the observation.
-
-        `failing` are the clusters whose last read failed. They go last in case they hang again, and in
-        random order, so that the same ones are not always crowded out.
-        """
+    def collect(self, load_previous: Callable[[], Snapshot]) -> tuple[Snapshot, Observation]:
+        """The last snapshot, which is loaded while the first listing is under way, and the observation."""
         first_listing = self._caller.start(self._list)
         try:
             previous = load_previous()
         finally:
             # A process that exits while a thread is inside an SDK's native code may abort.
             wait([first_listing], self._caller.remaining)
-        return previous, self._observe(first_listing, previous, failing)
+        return previous, self._observe(first_listing, previous)
 
-    def _observe(self, first_listing: Future[_Listing], previous: Snapshot, failing: Set[str]) -> Observation:
+    def _observe(self, first_listing: Future[_Listing], previous: Snapshot) -> Observation:
         try:
-            reader, listing = self._caller.result(first_listing)
+            reader, listing, failures = self._caller.result(first_listing)
         except Exception as error:
             # Guard: a failed listing proves nothing.
             return Observation(error=as_cloud_error(error))
-        # No second listing waits for another cluster's read, which may hang until the deadline.
+        # Clusters that failed last time go last in case they hang again, in an order that changes.
+        failing = {id for id, status in self._last.clusters.items() if status.error}
         live = sorted(self._live(listing), key=lambda listed: (listed.id in failing) * random())
         started = self._start_reads(reader, live, previous)
-        unlisted = previous.keys() - {listed.id for listed in listing}
-        self._finish(started + self._list_again({id: previous[id].cluster.name for id in unlisted}, previous))
+        unlisted = {id: previous[id].cluster.name for id in previous.keys() - {each.id for each in listing}}
+        # No second listing waits for another cluster's read, which may hang until the deadline.
+        self._finish(started + self._list_again(self._provable(unlisted, failures, previous), previous))
 
         vanished = [id for id, unread in self._unread.items() if isinstance(unread.error, Gone)]
         self._finish(self._list_again({id: self._unread.pop(id).name for id in vanished}, previous))
+        # A listing that is refused and has never answered may be for a product that the user does not have.
+        blind = [
+            f
+            for f in failures
+            if isinstance(f.error, Denied) and not set(f.kinds) & set(self._last.listed_kinds)
+        ]
         return Observation(
+            listed_kinds=self._kinds.difference(*(each.kinds for each in failures)),
+            failed_listings={each.what: each.error for each in failures if each not in blind},
+            blind_spots=tuple(blind_spot(f"{each.what} cannot be seen", each.error) for each in blind),
             read=keep_first_ids(previous, self._read),
             unread=self._unread,
             excluded=self._excluded,
@@ -96,7 +109,24 @@ class Collector:
 
     def _list(self) -> _Listing:
         reader = self._open_reader()
-        return reader, reader.list_clusters()
+        found = reader.list_clusters()
+        failures = [each for each in found if isinstance(each, FailedListing)]
+        if failures and not self._kinds.difference(*(each.kinds for each in failures)):
+            raise failures[0].error
+        return reader, [each for each in found if isinstance(each, Listed)], failures
+
+    def _provable(
+        self, names: Mapping[str, str | None], failures: Sequence[FailedListing], previous: Snapshot
+    ) -> dict[str, str | None]:
+        """Those of these unlisted clusters whose own listing answered. The others are unread."""
+        errors, rest = {kind: each.error for each in failures for kind in each.kinds}, {}
+        for id, name in names.items():
+            # Guard: a listing proves absence only for its own clusters.
+            if id in previous and (error := errors.get(previous[id].cluster.kind or "")):
+                self._fail(id, name, error)
+            else:
+                rest[id] = name
+        return rest
 
     def _live(self, listing: list[Listed]) -> list[Listed]:
         self._dead.update(listed.id for listed in listing if listed.dead)
@@ -108,11 +138,12 @@ class Collector:
         if not names:
             return []
         try:
-            reader, listing = self._caller.result(self._caller.start(self._list))
+            reader, listing, failures = self._caller.result(self._caller.start(self._list))
         except Exception as error:
             for id, name in names.items():
                 self._fail(id, name, error)
             return []
+        names = self._provable(names, failures, previous)
         back = [listed for listed in self._live(listing) if listed.id in names]
         return self._start_reads(reader, back, previous) if back else []
 
@@ -154,6 +185,10 @@ class Collector:
         # The name goes into the head, and may be the very thing that no record would accept.
         sound = name[:_MAX_NAME_CHARACTERS] if isinstance(name, str) and name.isprintable() else None
         self._unread[id] = Unread(sound, as_cloud_error(error))
+
+
+def blind_spot(what: str, error: CloudError) -> BlindSpot:
+    return BlindSpot(error.operation or "", what, error.advice)
 
 
 def _lacks_some(read: _Read, before: PackedCluster) -> bool:

@@ -21,12 +21,15 @@ from gpufleet.delivery.bus import Bus
 from gpufleet.delivery.publish import give_up_set_aside, publish
 from gpufleet.errors import GpufleetError, StoreError
 from gpufleet.model.change_set import PackedEvent
+from gpufleet.model.evidence import Evidence
 from gpufleet.model.head import Head
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
-from gpufleet.reconcile import Commit, reconcile
+from gpufleet.reconcile import Commit, reconcile, reconcile_faults
 from gpufleet.reconcile.clock import with_clock_corrected
+from gpufleet.reconcile.verdicts import news_in
+from gpufleet.store.evidence import read_evidence
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName
 from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support.deadlines import deadline, remaining
@@ -34,7 +37,7 @@ from gpufleet.support.failures import CloudError, as_bug
 from gpufleet.support.logs import logger
 from gpufleet.support.threads import run_each
 from gpufleet.support.values import counted
-from gpufleet.sync.collect import Collector
+from gpufleet.sync.collect import Collector, blind_spot
 from gpufleet.sync.commit import starting_head, write_commit
 from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, merge
@@ -44,6 +47,7 @@ from gpufleet_schemas import Event
 # The rest of the deadline is for committing and publishing.
 _FETCH_SHARE = 0.85
 _DISCOVERY_SHARE = 0.5
+_EARLY_PUBLISHING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ def new_run(
         shortfall_after=settings.shortfall_after,
         shortfall_tolerance=settings.shortfall_tolerance,
         supplies={operation.name: operation.supplies for operation in cloud.operations},
-        nodes_can_move=cloud.nodes_can_move,
+        traits=cloud.traits,
         console_url=cloud.console_url,
         store_address=store_address,
         snapshot_key=name.key(SNAPSHOTS),
@@ -178,7 +182,7 @@ class Engine:
         seconds: float = inf,
         role: Role = "guest",
     ) -> SyncResult:
-        """Sync a scope, unless a complete sync began after `requested_at`. `seconds` cuts the deadline."""
+        """Sync a scope, unless another sync began after `requested_at`. `seconds` cuts the deadline."""
         return self._reported(target.scope, partial(self._sync, target, requested_at, role), seconds)
 
     def resend(self, scope: Scope, *, give_up: bool = False) -> SyncResult:
@@ -220,46 +224,78 @@ class Engine:
 
         return open_reader
 
-    def _read(self, target: Target, run: Run, head: Head) -> tuple[Snapshot, Observation]:
-        """The last snapshot, and what the cloud says now."""
+    def _read(
+        self, target: Target, run: Run, head: Head, known: Snapshot | None
+    ) -> tuple[Snapshot, Observation]:
+        """The last snapshot, which is loaded unless it is `known`, and what the cloud says now."""
         cloud = cloud_named(target.scope.cloud)
         caller = Caller(remaining() * _FETCH_SHARE, cloud.concurrency, head.scope)
         open_reader = self.reader_of(target, caller)
-        collector = Collector(open_reader, target.sources, caller, self.settings)
-        failing = {id for id, status in head.reads.clusters.items() if status.error}
-        previous, found = collector.collect(partial(self.ledger.snapshot, head), failing)
+        collector = Collector(open_reader, target.sources, caller, self.settings, head.reads)
+        previous, found = collector.collect(lambda: known or self.ledger.snapshot(head))
         if not found.error:
             absent = previous.keys() - found.read.keys() - found.unread.keys() - found.excluded - found.dead
             found = replace(found, moved=moved_clusters(self.ledger, head, absent))
         if cloud.node_operation and found.read:
             describer = Describer(open_reader, cloud.node_operation, caller, self.settings)
             found = describer.filled_in(found, previous, head.reads, run.time)
-        return previous, replace(found, warnings=tuple(sorted(caller.warnings.copy().values())))
+        warnings = caller.warnings.copy()
+        unseen = [
+            blind_spot(each.blind_spot, caller.failures[each.name])
+            for each in cloud.operations
+            if each.blind_spot and warnings.pop(each.name, None)
+        ]
+        return previous, replace(
+            found, warnings=tuple(sorted(warnings.values())), blind_spots=(*found.blind_spots, *unseen)
+        )
 
     def _sync(
         self, target: Target, requested_at: datetime | None, role: Role, start: HeadAt
     ) -> tuple[HeadAt, SyncResult]:
-        head = start.head
+        head, cloud = start.head, cloud_named(target.scope.cloud)
         if head.retired:
             is_named = not (target.discovered or target.dropped)
             note = ("it is retired; take it out of the config.",) if is_named else ()
             return start, SyncResult(head.scope, "skipped", warnings=note)
-        if requested_at and head.reads.complete_at and requested_at < head.reads.complete_at <= self.now():
+        evidence = read_evidence(self.ledger.objects, target.scope) if cloud.traits.takes_evidence else ()
+        news = news_in(evidence, head.health.verdicts, self.now())
+        # A sync that began after the request has answered it, even if it could not read everything.
+        if requested_at and head.time and requested_at < head.time <= self.now() and not news:
             return start, SyncResult(head.scope, "skipped")
         head = with_stack_settings(head, self.settings, target.sources, role)
         head = with_clock_corrected(head, self.now(), self.settings.interval)
+        known, first = None, SyncResult(head.scope, "synced")
+        if faults := [each for each in news if each.fault]:
+            start, first, known = self._announce_faults(start, head, faults)
+            if first.outcome == "superseded":
+                return start, first
+            head = start.head
         run = self._run(head, target.discovered)
-        previous, found = self._read(target, run, head)
+        previous, found = self._read(target, run, head, known)
+        found = replace(found, evidence=evidence)
         # Guard: a sync builds on the head that it read before fetching.
         commit = reconcile(run, head, previous, found)
         at, result = self._commit(start, commit)
         if errors := commit.head.reads.errors:
             result = replace(result, outcome="failed" if found.error else "partial", errors=errors)
-        return at, result
+        events = [*first.packed_events, *result.packed_events]
+        return at, replace(result, packed_events=events, published=first.published)
 
-    def _run(self, head: Head, discovered: bool = False) -> Run:
+    def _announce_faults(
+        self, start: HeadAt, head: Head, faults: Sequence[Evidence]
+    ) -> tuple[HeadAt, SyncResult, Snapshot]:
+        """Commits and publishes reported faults, as of the first of them, without waiting for the cloud."""
+        run = replace(self._run(head, at=min(faults[0].time, self.now())), clock_time=self.now())
+        commit = reconcile_faults(run, head, self.ledger.snapshot(head), faults)
+        at, result = self._commit(start, commit)
+        if self.bus and result.packed_events:
+            with deadline(remaining() * _EARLY_PUBLISHING_SHARE):
+                result = replace(result, published=publish(self.ledger, self.bus, at).sent)
+        return at, result, commit.snapshot
+
+    def _run(self, head: Head, discovered: bool = False, at: datetime | None = None) -> Run:
         address = self.ledger.objects.address("").rstrip("/")
-        return new_run(self.settings, head, self.now(), address, discovered)
+        return new_run(self.settings, head, at or self.now(), address, discovered)
 
     def _commit(self, start: HeadAt, commit: Commit) -> tuple[HeadAt, SyncResult]:
         at = write_commit(self.ledger, start, commit, has_bus=self.bus is not None)
@@ -272,7 +308,7 @@ class Engine:
             clusters=len(commit.snapshot),
             nodes=sum(len(held.nodes) for held in commit.snapshot.values()),
             packed_events=commit.events,
-            warnings=at.head.reads.warnings,
+            warnings=(*at.head.reads.warnings, *map(str, at.head.reads.blind_spots)),
         )
 
     def _reported(
@@ -293,7 +329,9 @@ class Engine:
                 sent, waiting, problem = publish(self.ledger, self.bus, at)
                 unsent = f"{counted(waiting, 'event')} unpublished, to be retried by the next sync: {problem}"
                 errors = (*result.errors, unsent) if waiting else result.errors
-                result = replace(result, published=sent, unpublished=waiting, errors=errors)
+                result = replace(
+                    result, published=result.published + sent, unpublished=waiting, errors=errors
+                )
         stale = at is not None and any(alert.name == "sync.stale" for alert in at.head.health.alerts)
         result = replace(result, stale=stale, seconds=time.monotonic() - began)
         logger.debug("%s sync: %s in %.2f s", scope, result.outcome, result.seconds)

@@ -10,6 +10,7 @@ from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.aws import permissions
 from gpufleet.clouds.aws.source import AwsSource
 from gpufleet.errors import ConfigError
+from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
 from gpufleet.support.aws import aws_errors, explain
 from gpufleet.support.redaction import shown
@@ -23,6 +24,10 @@ _CREDENTIAL_VARIABLES = (
 )
 
 
+def _recovers_its_nodes(cluster: Cluster) -> bool:
+    return getattr(cluster.details, "node_recovery", None) == "Automatic"
+
+
 class Aws(Cloud[AwsSource]):
     name = "aws"
     title = "AWS SageMaker HyperPod"
@@ -31,6 +36,7 @@ class Aws(Cloud[AwsSource]):
     source_model = AwsSource
     operations = permissions.OPERATIONS
     concurrency = 48
+    traits = Traits(not_found_states=("NotFound",), takes_evidence=True, repairs_itself=_recovers_its_nodes)
     node_operation = permissions.DESCRIBE_NODE
 
     def connect(self, source: AwsSource, secret: str | None) -> Session:

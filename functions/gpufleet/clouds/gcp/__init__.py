@@ -8,6 +8,7 @@ from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.gcp import permissions
 from gpufleet.clouds.gcp.source import GcpSource
+from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
 from gpufleet_schemas import Cluster, Node
 
@@ -22,7 +23,7 @@ class Gcp(Cloud[GcpSource]):
     source_model = GcpSource
     operations = permissions.OPERATIONS
     concurrency = 32
-    nodes_can_move = False
+    traits = Traits(nodes_can_move=False)
 
     def connect(self, source: GcpSource, secret: str | None) -> Session:
         from gpufleet.clouds.gcp.reader import GcpSession

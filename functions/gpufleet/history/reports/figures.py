@@ -42,9 +42,14 @@ def gpu_hours(q: Question) -> str:
 
 
 def shortfall(q: Question) -> str:
-    missing = "CASE WHEN m.desired_nodes > m.ready_nodes THEN m.desired_nodes - m.ready_nodes ELSE 0 END"
+    # This is `PackedCluster.wanted` in SQL.
+    is_wanted = """s.cluster_state NOT IN ('provisioning', 'terminating')
+        AND coalesce(m.state, '') <> 'terminating' AND m.desired_nodes > m.ready_nodes"""
+    missing = f"CASE WHEN {is_wanted} THEN m.desired_nodes - m.ready_nodes ELSE 0 END"
+    start, end = "greatest(m.t0, s.t0)", "least(m.t1, s.t1, coalesce(m.capacity_ends_at, m.t1))"
+    observed = f"s.weight * date_diff('millisecond', {start}, greatest({start}, {end}))"
     known = "m.desired_nodes IS NOT NULL"
-    measures = {"missing": f"CASE WHEN {known} THEN m.gpus_per_node * {missing} * {_OBSERVED} END"}
+    measures = {"missing": f"CASE WHEN {known} THEN m.gpus_per_node * {missing} * {observed} END"}
     # A group has no owner or labels of its own.
     keys = q.key_columns(
         "s", "m", owner="s.owner", **{n: f"s.label_{i}" for i, n in enumerate(q.by) if ":" in n}
@@ -60,7 +65,7 @@ def reliability(q: Question) -> str:
     ranked AS (
         SELECT *, count(repair_minutes) OVER ({partition}) AS repaired,
             row_number() OVER ({partition} ORDER BY repair_minutes NULLS LAST) AS place
-        FROM opened WHERE gpu_count > 0)"""
+        FROM opened WHERE gpu_count > 0 AND kind <> 'found')"""
     nearest_rank = """CASE WHEN 100 * place >= {0} * repaired AND 100 * (place - 1) < {0} * repaired
         THEN repair_minutes END"""
     incidents = {"failures": "1", "p50": nearest_rank.format(50), "p90": nearest_rank.format(90)}
@@ -109,7 +114,7 @@ def readiness(q: Question) -> str:
         FROM steps),
     readiness AS (
         SELECT l.scope, g.cloud, l.cluster_id, g.cluster_name, l."group", g.gpu_model, g.gpus_per_node,
-            g.desired_nodes, l.ready_nodes, l.t0, l.t1, l.dt AS day
+            g.state, g.capacity_ends_at, g.desired_nodes, l.ready_nodes, l.t0, l.t1, l.dt AS day
         FROM levels l JOIN (SELECT * FROM group_history WHERE {q.days}) g
             ON g.scope = l.scope AND g.cluster_id = l.cluster_id AND g.name = l."group" AND g.dt = l.dt
             AND g.valid_from <= l.t0 AND l.t0 < g.valid_to)"""
@@ -129,7 +134,7 @@ def _alike_nodes(q: Question, sums: str, condition: str, priced: bool = False) -
 def _cluster_time(q: Question) -> str:
     """`spans`, and `cluster_time`, which adds the time before a cluster's first read with weight 0."""
     kept = _listed(f"l.{c}" for c in ("scope", "cluster_id", "cloud", "account", "region", "cluster", "day"))
-    kept += _listed(f"l.{column}" for column in ("owner", *q.labels))
+    kept += _listed(f"l.{column}" for column in ("owner", "cluster_state", *q.labels))
     since, until, days = q.since, q.end, ""
     if "day" in q.by:
         days = "CROSS JOIN (SELECT DISTINCT day, CAST(CAST(day AS date) AS timestamp) AS t0 FROM lives) d"
@@ -137,7 +142,7 @@ def _cluster_time(q: Question) -> str:
     return f"""lives AS (
         SELECT * FROM (
             SELECT {q.label_columns()}scope, id AS cluster_id, cloud, account, region, owner,
-                coalesce(name, id) AS cluster, dt AS day,
+                coalesce(name, id) AS cluster, state AS cluster_state, dt AS day,
                 greatest(valid_from, {q.since}) AS t0, least(valid_to, {q.end}) AS t1
             FROM cluster_history WHERE {q.days}) versions
         WHERE t0 < t1),
