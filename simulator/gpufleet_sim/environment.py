@@ -13,7 +13,7 @@ def sealed(environment: Mapping[str, str]) -> dict[str, str]:
         if not name.startswith(_CLOUD_PREFIXES) and not name.lower().endswith("_proxy")
     }
     return kept | {
-        "AWS_ACCESS_KEY_ID": "made-up-for-tests",
+        "AWS_ACCESS_KEY_ID": "simulated",
         "AWS_SECRET_ACCESS_KEY": "made-up-for-tests",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_CONFIG_FILE": os.devnull,

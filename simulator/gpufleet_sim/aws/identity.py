@@ -34,7 +34,7 @@ class Caller(NamedTuple):
 class Identities:
     def __init__(self) -> None:
         # The sealed environment's keys belong to the usual account.
-        self.keys = {"simulated": Key("simulated", "simulated", habits_of("aws").account)}
+        self.keys = {"simulated": Key("simulated", "made-up-for-tests", habits_of("aws").account)}
         self.external_id: str | None = None
         """What every role demands."""
         self.untrusting: set[str] = set()

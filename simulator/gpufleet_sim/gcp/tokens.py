@@ -52,7 +52,7 @@ class TokenService:
         self.principals = {ACCESS_TOKEN: "user"}
         """Who each valid token stands for. Remove one to revoke it."""
         self.lifetime = 3600
-        self.aws_keys = {"simulated": "simulated"}
+        self.aws_keys = {"simulated": "made-up-for-tests"}
         """The secret key of each AWS access key that the pool trusts."""
         self._serials = count(1)
 
