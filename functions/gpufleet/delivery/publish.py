@@ -20,6 +20,7 @@ from gpufleet.model.head import FIRST_BUS, Cursor, Head
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support import deadlines
+from gpufleet.support.failures import as_bug
 from gpufleet.support.threads import run_each, start_each
 from gpufleet_schemas.events import RESOLUTIONS
 
@@ -66,8 +67,9 @@ def publish(ledger: Ledger, bus: Bus, at: HeadAt) -> Published:
             bus.verify()
             _move_cursor(ledger, at, arn, lambda latest: _without(latest, events, accepted, last))
         return Published(len(accepted), len(events) - len(accepted), problem)
-    except (BusError, StoreError) as error:
-        return Published(0, head.unpublished(arn), str(error))
+    except Exception as error:
+        cause = error if isinstance(error, BusError | StoreError) else as_bug(error)
+        return Published(0, head.unpublished(arn), str(cause))
 
 
 def give_up_set_aside(ledger: Ledger, bus: Bus, at: HeadAt) -> list[Unsent]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from gpufleet.model.clock import Leap
 from gpufleet.model.evidence import KEPT_FOR, Evidence, Verdict
 from gpufleet.model.head import Health
 from gpufleet.model.observation import Run
@@ -41,14 +42,17 @@ def taken_in(last: Health, news: Iterable[Evidence]) -> Verdicts:
     return result
 
 
-def reviewed(run: Run, verdicts: Verdicts, snapshot: Snapshot, observed: Set[str]) -> Verdicts:
+def reviewed(
+    run: Run, verdicts: Verdicts, snapshot: Snapshot, observed: Set[str], leap: Leap | None
+) -> Verdicts:
     """The verdicts once the cloud has said how their machines are. `snapshot` has none laid over it yet."""
     nodes = {node.instance_id: node for node in _judged(snapshot, verdicts)}
-    result = {}
+    # A verdict that a wrong clock let expire would let its evidence in again.
+    result, trusted_time = {}, leap.start if leap and leap.start else run.time
     for machine, verdict in verdicts.items():
         node = nodes.get(machine)
         if node is None or verdict.fault is None:
-            if run.time - verdict.time < KEPT_FOR:
+            if trusted_time - verdict.time < KEPT_FOR:
                 result[machine] = verdict
         elif node.cluster_id not in observed:
             result[machine] = verdict

@@ -54,8 +54,13 @@ def explain(error: Exception) -> str:
     if isinstance(error, exceptions.ClientError):
         found = error.response.get("Error", {})
         code, status = found.get("Code", ""), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        # Without a code of AWS's own, the message is the raw body.
-        return f"{code}: {found.get('Message')}".rstrip(".") if code.isalpha() else f"HTTP {status}"
+        if not code.isalpha():  # Without a code of AWS's own, the message is the raw body.
+            return f"HTTP {status}"
+        # STS repeats the role that a variable or profile names, and a secret may have been pasted there.
+        is_sign_in = error.operation_name.startswith("AssumeRole")
+        return (
+            f"{error.operation_name}: {code}" if is_sign_in else f"{code}: {found.get('Message')}".rstrip(".")
+        )
     if isinstance(error, TimeoutError) or not remaining():
         return "no answer came before the deadline"
     if isinstance(error, exceptions.ProfileNotFound):

@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from functools import cache, cached_property, partial
 from math import inf
@@ -78,20 +78,11 @@ class SyncResult:
     def summary(self) -> dict[str, Any]:
         """Its fields, with the events counted."""
         names = Counter(packed.name for packed in self.packed_events)
-        shown = (
-            "scope",
-            "outcome",
-            "clusters",
-            "nodes",
-            "events",
-            "published",
-            "unpublished",
-            "errors",
-            "warnings",
-        )
-        values = vars(self) | {"events": names.total()}
-        rest = {"stale": self.stale, "seconds": round(self.seconds, 2), "event_names": names}
-        return {name: values[name] for name in shown} | rest
+        values = {each.name: getattr(self, each.name) for each in fields(self)} | {
+            "packed_events": names.total()
+        }
+        renamed = {name.removeprefix("packed_"): value for name, value in values.items()}
+        return renamed | {"seconds": round(self.seconds, 2), "event_names": names}
 
 
 def new_run(
@@ -163,11 +154,11 @@ class Engine:
             with deadline(self.settings.deadline.total_seconds() * _DISCOVERY_SHARE):
                 head = self.ledger.head(target.scope).head
         except StoreError:
-            return True  # its sync will report this
+            return True  # Its sync will report this.
         if (
             head.reads.ever_held_clusters
             or head.unpublished(self.settings.bus)
-            or head.reads.listing.error
+            or head.reads.errors
             or head.reads.listing.read_at is None
         ):
             return True
