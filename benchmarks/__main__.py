@@ -5,7 +5,16 @@ import platform
 import subprocess
 import sys
 
-NAMES = ("rivals_side_by_side", "startup", "scale", "commands", "history", "fault_trace", "throttled")
+NAMES = (
+    "rivals_side_by_side",
+    "startup",
+    "scale",
+    "streaming",
+    "commands",
+    "history",
+    "fault_trace",
+    "throttled",
+)
 
 if __name__ == "__main__":
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")

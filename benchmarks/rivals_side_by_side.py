@@ -53,4 +53,4 @@ def rows() -> Iterator[tuple[object, ...]]:
 
 
 if __name__ == "__main__":
-    print_table(("Cloud", "What", "Seconds", "Caller", "Times faster than the script"), rows())
+    print_table(("Cloud", "What", "Seconds", "Calls", "Times faster than the script"), rows())

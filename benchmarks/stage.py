@@ -31,11 +31,21 @@ class Stage:
         """Fail this share of the nodes, or recover them if they have failed."""
         self._ask("churn", share)
 
+    def take_deliveries(self) -> list[str]:
+        """The name of each event that has reached the bus since last asked, in order."""
+        names: list[str] = self._ask("deliveries", None)
+        return names
+
+    def largest_head(self) -> int:
+        """In bytes, of those on S3."""
+        size: int = self._ask("head", None)
+        return size
+
     def weather(self, **settings: Any) -> None:
         self._ask("weather", settings)
 
     def take_counts(self) -> tuple[int, int]:
-        """Caller made, and calls throttled, since last asked."""
+        """Calls made, and calls throttled, since last asked."""
         counts: tuple[int, int] = self._ask("counts", None)
         return counts
 
@@ -75,14 +85,19 @@ def _serve(
         pipe.send((source_table(server, folder), backplane.endpoint))
         while True:
             request, argument = pipe.recv()
-            counts = weather.calls.total(), weather.throttled
+            answer: object = weather.calls.total(), weather.throttled
             if request == "churn":
                 for node in world.random.sample(every_node, max(1, round(argument * len(every_node)))):
                     (world.recover if node.state == "failed" else world.fail)(node)
             elif request == "weather":
                 vars(weather).update(argument)
                 backplane.weather.latency = weather.latency / 5
+            elif request == "deliveries":
+                answer = [entry["DetailType"] for entry in backplane.delivered]
+                backplane.delivered.clear()
+            elif request == "head":
+                answer = max(len(body) for key, body in backplane.objects.items() if "heads/" in key)
             else:
                 weather.calls.clear()
                 weather.throttled = 0
-            pipe.send(counts)
+            pipe.send(answer)

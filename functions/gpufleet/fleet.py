@@ -159,8 +159,7 @@ class Fleet:
         **filters: Unpack[FilterArguments],
     ) -> list[Event]:
         """Committed events, oldest first. `matching` is what a subscription would choose."""
-        events = self.event_log(since, until, **filters).read()
-        return list(filter(matching.matches, events)) if matching else events
+        return self.event_log(since, until, **filters).read(matching)
 
     def event_log(
         self, since: When | None = None, until: When | None = None, **filters: Unpack[FilterArguments]

@@ -2,12 +2,13 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gpufleet.cli import options
-from gpufleet.cli.output import Format, as_json, print_csv, print_table, say
+from gpufleet.cli.output import Format, as_json, peek, print_csv, print_table, say
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
@@ -79,24 +80,24 @@ def events(
         print_events([fleet.send_test_event(matching)], output)
         return
     log = fleet.event_log(since, until, **filters)
-    found = list(filter(matching.matches, log.read()))
+    first, found = peek(log.stream(matching))
     print_events(found, output)
-    if not found and not follow and output is Format.table:
+    if first is None and not follow and output is Format.table:
         say("No events.")
     while follow:
         sys.stdout.flush()
         time.sleep(_POLL_SECONDS)
-        print_events(list(filter(matching.matches, log.read())), output, header=False)
+        print_events(log.stream(matching), output, header=False)
 
 
-def print_events(events: list["Event"], output: Format, header: bool = True) -> None:
+def print_events(events: Iterable["Event"], output: Format, header: bool = True) -> None:
     if output is Format.json:
         sys.stdout.writelines(f"{as_json(event)}\n" for event in events)
         return
-    rows = [vars(event.data) | vars(event) | {"event": event.name} for event in events]
+    rows = (vars(event.data) | vars(event) | {"event": event.name} for event in events)
     if output is Format.csv:
         print_csv(rows, _ENVELOPE + _DATA, header)
-    elif rows:
+    else:
         print_table(rows, _BRIEF, header)
 
 

@@ -1,5 +1,6 @@
 """`diff`, `find`, `report`, `sql` and `compact`."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -91,7 +92,8 @@ def sql(
     config: ConfigFile = None,
 ) -> None:
     """Query the history tables."""
-    print_rows(load(config).sql(query), output)
+    with closing(load(config).history().stream_sql(query)) as rows:
+        print_rows(rows, output)
 
 
 @commands.command(epilog=examples("compact", "compact --rebuild"))

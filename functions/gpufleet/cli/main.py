@@ -25,6 +25,7 @@ _Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show each call on stderr, with its time and outcome.")
 ]
 _until_exit = ExitStack()
+_INTERRUPTED = 130
 
 
 def _with_verbose(command: Command) -> Command:
@@ -71,6 +72,8 @@ def run(arguments: list[str]) -> int:
     except GpufleetError as error:
         say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     except SystemExit as exit:
         return int(exit.code or 0)
     except Exception as error:
@@ -88,7 +91,8 @@ def main() -> None:
     gc.set_threshold(100_000)  # records hold no cycles, so frequent collection would only cost time
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every package
     code = run(sys.argv[1:])
-    with suppress(BrokenPipeError):
-        sys.stdout.flush()
+    if code != _INTERRUPTED:  # A reader that has stopped reading would block the flush.
+        with suppress(BrokenPipeError, KeyboardInterrupt):
+            sys.stdout.flush()
     # Tearing down the interpreter is slow, and aborts it if a call that missed its deadline is still in gRPC.
     os._exit(code)

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from itertools import chain, islice, repeat
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 ValuesByColumn = Mapping[str, Any]
 
 # Control characters, and those that reorder text, could redraw a terminal.
@@ -16,6 +18,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _SHARES = ("availability", "coverage")
 _WIDEST_PADDED = 80
+_PAGE_ROWS = 1000
 
 
 class Format(StrEnum):
@@ -64,19 +67,31 @@ def as_json(value: Any, indent: int | None = None) -> str:
     ).decode()
 
 
+def peek(items: Iterable[T]) -> tuple[T | None, Iterable[T]]:
+    """The first item if there is one, and all of them. What fails at once thus fails before any output."""
+    if isinstance(items, Sequence):
+        return items[0] if items else None, items
+    rest = iter(items)
+    first = next(rest, None)
+    return first, () if first is None else chain([first], rest)
+
+
 def print_rows(
-    rows: Sequence[ValuesByColumn], format: Format, columns: Sequence[str] = (), brief: Sequence[str] = ()
+    rows: Iterable[ValuesByColumn], format: Format, columns: Sequence[str] = (), brief: Sequence[str] = ()
 ) -> None:
     """`columns` heads a CSV file even when there are no rows; `brief` picks a table's columns."""
-    columns = list(rows[0]) if rows else columns
+    first, rows = peek(rows)
+    columns = columns if first is None else list(first)
     if format is Format.json:
-        print("[\n" + ",\n".join(map(as_json, rows)) + "\n]" if rows else "[]")
+        starts = chain(["[\n"], repeat(",\n"))
+        sys.stdout.writelines(start + as_json(row) for start, row in zip(starts, rows, strict=False))
+        print("[]" if first is None else "\n]")
     elif format is Format.csv:
         print_csv(rows, columns)
-    elif rows:
-        print_table(rows, brief or columns)
-    else:
+    elif first is None:
         say("Nothing to show.")
+    else:
+        print_table(rows, brief or columns)
 
 
 def print_csv(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bool = True) -> None:
@@ -86,21 +101,26 @@ def print_csv(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bo
     writer.writerows([_csv_cell(row[column]) for column in columns] for row in rows)
 
 
-def print_table(rows: Sequence[ValuesByColumn], columns: Sequence[str], header: bool = True) -> None:
+def print_table(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bool = True) -> None:
+    """A list is one page. A stream is printed page by page, and a later page may widen a column."""
     # Padded by hand: a table library takes seconds over ten thousand rows.
-    padded = []
-    for column in columns:
-        values = [row[column] for row in rows]
-        cells = [printable(column.replace("_", " ").upper())] * header + [
-            _table_cell(column, v) for v in values
-        ]
-        width = min(max(map(len, cells)), _WIDEST_PADDED)
-        numeric = any(type(value) in (int, float) for value in values)
-        padded.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
-    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-    if header and sys.stdout.isatty():
-        lines[0] = f"\x1b[1m{lines[0]}\x1b[0m"
-    print("\n".join(lines))
+    page_size = len(rows) if isinstance(rows, Sequence) else _PAGE_ROWS
+    shown = ([row[column] for column in columns] for row in rows)
+    widths, numeric = dict.fromkeys(columns, 0), set()
+    while page := list(islice(shown, page_size)):
+        padded = []
+        for column, values in zip(columns, zip(*page, strict=True), strict=True):
+            cells = [printable(column.replace("_", " ").upper())] * header
+            cells += [_table_cell(column, value) for value in values]
+            width = widths[column] = min(max(widths[column], *map(len, cells)), _WIDEST_PADDED)
+            if any(type(value) in (int, float) for value in values):
+                numeric.add(column)
+            padded.append([cell.rjust(width) if column in numeric else cell.ljust(width) for cell in cells])
+        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+        if header and sys.stdout.isatty():
+            lines[0] = f"\x1b[1m{lines[0]}\x1b[0m"
+        print("\n".join(lines))
+        header = False
 
 
 def _table_cell(column: str, value: Any) -> str:

@@ -1,13 +1,15 @@
 """Which events a subscriber or a command gets. `matches` and `pattern` read the same conditions."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
 from uuid import uuid4
 
 from gpufleet.config.subscription import ALERTS, CRITICAL, SEVERITIES, FilterKeys, Subscription, names_for
+from gpufleet.model.change_set import PackedEvent
 from gpufleet_schemas import Cluster, EventData, Node
 from gpufleet_schemas.events import EVENT_NAMES, EVENT_SOURCE, RESOLUTIONS, TYPE_PREFIX, Event
 
@@ -57,6 +59,24 @@ class EventFilter(FilterKeys):
             and any(_holds(way, fields) for way in self._ways_in)
             and all(labels.get(key) == value for key, value in self.labels)
         )
+
+    def sieve(self, cluster_ids: Iterable[str] = ()) -> Callable[[bytes], bool]:
+        """A quick test of an event's JSON, which fails only for events that `matches` would refuse.
+
+        `cluster_ids` are the names and ids of any clusters that `clusters` may name in another way.
+        """
+        required = self._required | _given(clusters=self.clusters and (*self.clusters, *cluster_ids))
+        needed = _texts_of(required)
+        ways = [(way.get("name"), _texts_of(way)) for way in self._ways_in]
+
+        def may_match(line: bytes) -> bool:
+            name = PackedEvent.of(line).name
+            return any(
+                (not names or name in names) and all(text.search(line) for text in texts)
+                for names, texts in ways
+            ) and all(text.search(line) for text in needed)
+
+        return may_match
 
     def pattern(self) -> dict[str, Any]:
         """The EventBridge pattern for the events that `matches` accepts."""
@@ -143,6 +163,15 @@ def _holds(conditions: Conditions, fields: dict[str, Any]) -> bool:
         return fields[field] if isinstance(fields[field], tuple) else (fields[field],)
 
     return all(any(value in wanted for value in values_of(field)) for field, wanted in conditions.items())
+
+
+def _texts_of(conditions: Conditions) -> list[re.Pattern[bytes]]:
+    """For each field whose values JSON spells in only one way, a pattern that finds any of them."""
+    return [
+        re.compile("|".join(re.escape(f'"{value}"') for value in values).encode())
+        for field, values in conditions.items()
+        if field not in ("name", "gpu_model") and all(json.dumps(value) == f'"{value}"' for value in values)
+    ]
 
 
 def _as_pattern(conditions: Conditions) -> dict[str, Any]:

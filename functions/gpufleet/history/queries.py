@@ -1,6 +1,6 @@
 """Questions about the past. Answers include the latest sync, and need only read access to the store."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
@@ -96,8 +96,14 @@ class History:
 
         Daily tables hold only the days from `first` to `last`, so no others are fetched.
         """
+        return list(self.stream_sql(query, first, last))
+
+    def stream_sql(
+        self, query: str, first: date = date.min, last: date = date.max
+    ) -> Generator[dict[str, Any], None, None]:
+        """The rows of `sql`, a few at a time. Close it if you stop early, since it holds scratch files."""
         with self._reading() as reading:
-            return reading.answer_user(encodable(query), views(self._settings.rates), first, last)
+            yield from reading.answer_user(encodable(query), views(self._settings.rates), first, last)
 
     @cached_property
     def _state(self) -> tuple[Manifest, list[Head]]:

@@ -1,6 +1,7 @@
 """What one commit changed: its events, and the gaps and incidents that history needs."""
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gpufleet_schemas import Event, Incident
@@ -56,11 +57,11 @@ class ChangeSetHeader(Versioned):
     gaps: tuple[Gap, ...]
     """The gaps that this commit's reads ended."""
     incidents: tuple[Incident, ...]
-    """Each incident that opened, got a successor or ended, as it now stands."""
+    """Each incident that opened, got a successor or ended, as it now stands. `skim` needs it to be last."""
 
 
 class ChangeSet(NamedTuple):
     key: str
     header: ChangeSetHeader
-    events: list[bytes]
+    events: Collection[bytes]
     """CloudEvents as JSON, in sequence."""

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 
 from pydantic_core import from_json, to_json
 
@@ -20,15 +21,16 @@ from gpufleet.model.change_set import ChangeSet, ChangeSetHeader, Versioned
 from gpufleet.model.clock import no_later_than
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import Snapshot, from_lines, parse_line
-from gpufleet.store.formats import decode, refusing_corruption, unpack
+from gpufleet.store.formats import decode, skim, unpack
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key, sequence_of, sequence_prefix
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Stored
 from gpufleet.support.threads import run_each
 from gpufleet_schemas.base import Time
-from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX, Event
+from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
 
 _READ_AHEAD = 256
+_READ_AHEAD_BYTES = 2_000_000
 _SEQUENCES_PER_LISTING = 5000
 _PARENTS_FIRST = {"cluster": 0, "group": 1, "node": 2}
 
@@ -42,10 +44,11 @@ class RetentionBoundary(Versioned):
 
 
 class ChainReader:
-    """One scope's chain, as of one head."""
+    """One scope's chain, as of one head. With `skims`, change sets come as `formats.skim` reads them."""
 
-    def __init__(self, ledger: Ledger, head: Head) -> None:
+    def __init__(self, ledger: Ledger, head: Head, *, skims: bool = False) -> None:
         self.ledger, self.head = ledger, head
+        self._unpack = skim if skims else partial(unpack, ChangeSetHeader)
         self._objects, self._scope = ledger.objects, head.where
 
     def name_of(self, key: str) -> CommitName:
@@ -79,13 +82,6 @@ class ChainReader:
         """
         walk = self._walk(self._start_for(time, max(after, search_from)), after, None)
         return (change_set for change_set in walk if change_set.header.time <= time)
-
-    def events(self, since: datetime, until: datetime | None = None, *, after: int = 0) -> Iterator[Event]:
-        """The events of a half-open window, the newest change set's first."""
-        for key, header, lines in self.newest_first(after=after, since=since):
-            if since <= header.time and (until is None or header.time < until):
-                with refusing_corruption(self._objects.address(key)):
-                    yield from map(Event.model_validate_json, lines)
 
     def snapshot_at(self, time: datetime) -> Snapshot:
         """The exact records at a time, from a snapshot and the record events after it (guarantee 5)."""
@@ -139,14 +135,15 @@ class ChainReader:
             return name.sequence > after and (since is None or name.time >= since.replace(microsecond=0))
 
         ahead: dict[str, Stored | None] = {}
-        steps = 0
+        steps, size = 0, 0
         while key and wanted(name := self.name_of(key)):
             # Most walks are a step or two; a longer one is worth fetching in parallel.
             if key not in ahead and steps >= 2:
-                first = max(0, name.sequence - min(_READ_AHEAD, steps * 8))
+                first = max(0, name.sequence - min(_READ_AHEAD, steps * 8, _READ_AHEAD_BYTES // (size + 1)))
                 keys = [k for k, n in self.listed(CHANGES, first, name.sequence + 1).items() if wanted(n)]
                 ahead = dict(zip(keys, run_each(self._objects.get, keys), strict=True))
-            stored = ahead.get(key) or self._objects.get(key)
+            stored = ahead.pop(key, None) or self._objects.get(key)
+            size = (size + len(stored.body)) // 2 if stored else size
             if stored is None and (boundary := self.retention_boundary()[0]) and key < boundary.change_set:
                 return
             change_set = self._decoded(key, stored.body) if stored else self.change_set(key)
@@ -172,7 +169,7 @@ class ChainReader:
         return None
 
     def _decoded(self, key: str, body: bytes) -> ChangeSet:
-        header, events = unpack(ChangeSetHeader, body, self._objects.address(key))
+        header, events = self._unpack(body, self._objects.address(key))
         self.ledger.expect(key, len(events) == header.events, "it does not hold the events it counts")
         self.ledger.expect(key, sequence_of(key) == header.sequence, "it is another commit's")
         # Guard: a rewound commit is read with its corrected times.

@@ -4,16 +4,16 @@ import gzip
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from io import BufferedReader, BufferedWriter, BytesIO
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
 from gpufleet.errors import StoreError
-from gpufleet.model.change_set import FORMAT, Versioned
+from gpufleet.model.change_set import FORMAT, ChangeSetHeader, Versioned
 from gpufleet.model.evidence import Verdict
 from gpufleet.model.head import FIRST_BUS, Head, Health, NotReady, OpenAlert, OpenIncident
 from gpufleet.store.layout import CommitName
@@ -22,6 +22,7 @@ from gpufleet_schemas.base import Time
 # Format 1 read a scope only if all of these answered.
 _FORMAT_1_LISTINGS = ("cluster_network", "compute_cluster", "gpu_memory_cluster")
 _HEAD_PARTS = ("chain", "reads", "health")
+_CHUNK_BYTES = 1 << 18
 
 
 class Overflow(Versioned):
@@ -142,13 +143,56 @@ def pack(header: Versioned, lines: Iterable[bytes]) -> bytes:
     """Gzipped JSON Lines, the header first."""
     body = BytesIO()
     # Line by line, so that a storm's events are not in memory twice.
-    with BufferedWriter(gzip.GzipFile(fileobj=body, mode="wb", compresslevel=3, mtime=0), 1 << 18) as file:
+    with BufferedWriter(
+        gzip.GzipFile(fileobj=body, mode="wb", compresslevel=3, mtime=0), _CHUNK_BYTES
+    ) as file:
         file.writelines(line + b"\n" for line in (header.model_dump_json().encode(), *lines))
     return body.getvalue()
 
 
 def unpack(model: type[V], body: bytes, address: str) -> tuple[V, list[bytes]]:
     with refusing_corruption(address):
-        file = BufferedReader(gzip.GzipFile(fileobj=BytesIO(body)), 1 << 18)
-        first, *lines = [line.rstrip() for line in file] or [b""]
+        first, *lines = [line.rstrip() for line in _opened(body)] or [b""]
     return decode(model, first, address), lines
+
+
+@dataclass(frozen=True)
+class PackedLines:
+    """The lines after a sound object's header. They stay compressed, and are unpacked one at a time."""
+
+    body: bytes
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[bytes]:
+        file = _opened(self.body)
+        _start_of_line(file)
+        return map(bytes.rstrip, file)
+
+    def __contains__(self, line: object) -> bool:
+        return any(each == line for each in self)
+
+
+def skim(body: bytes, address: str) -> tuple[ChangeSetHeader, PackedLines]:
+    """Like `unpack`, in little memory even for a storm's change set. The header lacks its incidents."""
+    with refusing_corruption(address):
+        file = _opened(body)
+        first, count = _start_of_line(file, before=b',"incidents":['), sum(1 for _ in file)
+    header = first if first.endswith(b"\n") else first + b',"incidents":[]}'
+    return decode(ChangeSetHeader, header, address), PackedLines(body, count)
+
+
+def _opened(body: bytes) -> IO[bytes]:
+    return BufferedReader(gzip.GzipFile(fileobj=BytesIO(body)), _CHUNK_BYTES)
+
+
+def _start_of_line(file: IO[bytes], before: bytes = b"{") -> bytes:
+    """Read past a line, keeping only what comes before a mark."""
+    start = b""
+    while chunk := file.readline(_CHUNK_BYTES):
+        start += b"" if before in start else chunk
+        if chunk.endswith(b"\n"):
+            break
+    return start.partition(before)[0]

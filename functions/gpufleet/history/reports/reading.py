@@ -34,7 +34,7 @@ class Reading:
 
     def answer_user(
         self, sql: str, views: Mapping[str, Query], first: date, last: date
-    ) -> list[dict[str, Any]]:
+    ) -> Iterator[dict[str, Any]]:
         with _blaming_the_query([*TABLES, *views]):
             statements = self.database.connection.extract_statements(sql)
         if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
@@ -48,7 +48,7 @@ class Reading:
             self._declare(name, rows)
         self.database.confine()
         with _blaming_the_query([*TABLES, *views]):
-            return self.database.rows(sql)
+            yield from self.database.stream(sql)
 
     def _declare(self, name: str, rows: str) -> None:
         self.database.connection.execute(f'CREATE VIEW "{name}" AS {rows}')

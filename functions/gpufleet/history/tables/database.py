@@ -1,13 +1,14 @@
 """An embedded DuckDB that downloads nothing and writes only to its own scratch folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
 from glob import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 import duckdb
@@ -17,10 +18,13 @@ from gpufleet.history.tables import text
 from gpufleet.history.tables.manifest import rebuild_advice
 from gpufleet.store.folder import FolderObjects
 from gpufleet.store.objects import Objects
-from gpufleet.support.threads import run_each
+from gpufleet.support.threads import run_each, start
 from gpufleet_schemas.base import in_utc
 
+T = TypeVar("T")
+
 _ZONED = "TIMESTAMP WITH TIME ZONE"
+_BATCH_ROWS = 1000
 
 
 class Database:
@@ -49,11 +53,29 @@ class Database:
 
     def rows(self, sql: str, parameters: Sequence[str] = ()) -> list[dict[str, Any]]:
         relation = self.connection.sql(sql, params=list(parameters) or None)
-        names, types = _told_apart(relation.columns), [str(type) for type in relation.types]
-        if any(_ZONED in type for type in types):  # DuckDB needs pytz to return these
-            casts = (f"CAST(#{n} AS {type.replace(_ZONED, 'TIMESTAMP')})" for n, type in enumerate(types, 1))
-            relation = relation.project(", ".join(casts))
-        return [dict(zip(names, map(_plain, row), strict=True)) for row in relation.fetchall()]
+        casts = _unzoned(relation)
+        found = self._interruptibly((relation.project(casts) if casts else relation).fetchall)
+        return list(_as_dicts(_told_apart(relation.columns), found))
+
+    def stream(self, sql: str) -> Iterator[dict[str, Any]]:
+        """A relation gathers all its rows before it gives the first, so here it only tells their types."""
+        relation = self.connection.sql(sql)
+        names, casts = _told_apart(relation.columns), _unzoned(relation)
+        query = f"SELECT {casts} FROM query({text(sql)})" if casts else sql
+        result = self._interruptibly(lambda: self.connection.execute(query))
+        while batch := self._interruptibly(lambda: result.fetchmany(_BATCH_ROWS)):
+            yield from _as_dicts(names, batch)
+
+    def _interruptibly(self, work: Callable[[], T]) -> T:
+        """A thread that is inside DuckDB does not notice Ctrl-C, so another does the work."""
+        future = start(work)
+        try:
+            return future.result()
+        finally:
+            # An interrupt that comes just before the query starts is lost, so it is repeated.
+            while not (future.cancel() or future.done()):
+                self.connection.interrupt()
+                wait([future], 0.05)
 
     def _in_place(self, key: str) -> Path:
         path = Path(self._objects.address(key)).absolute()
@@ -98,6 +120,17 @@ def path_literal(path: Path) -> str:
     return text(escape(str(path)))
 
 
+def _unzoned(relation: duckdb.DuckDBPyRelation) -> str | None:
+    """Its columns without time zones, if any has one. DuckDB needs pytz to return those."""
+    types = [str(type) for type in relation.types]
+    casts = (f"CAST(#{n} AS {type.replace(_ZONED, 'TIMESTAMP')})" for n, type in enumerate(types, 1))
+    return ", ".join(casts) if any(_ZONED in type for type in types) else None
+
+
+def _as_dicts(names: list[str], rows: list[tuple[Any, ...]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(names, map(_plain, row), strict=True)) for row in rows)
+
+
 def _told_apart(names: list[str]) -> list[str]:
     """A join may give two columns one name, and a dict would keep only the last."""
     distinct: list[str] = []
@@ -110,6 +143,8 @@ def _told_apart(names: list[str]) -> list[str]:
 
 
 def _plain(value: Any) -> Any:
+    if type(value) in (str, int, float):
+        return value
     if isinstance(value, datetime):
         return in_utc(value)
     if isinstance(value, Decimal):
