@@ -2,8 +2,8 @@
 
 Cluster traits: `continuous=False` (the older kind, with no logical ids), `orchestrator="eks"`, and
 `summary` or `describe`, whose members are laid over the reply's.
-Group traits: `restricted`, `machine_types` (a flexible group), `plan_ends_at`, `describe`, and
-`ultra_servers`, a map of id to health. A `reserved` group has a training plan.
+Group traits: `restricted`, `machine_types` (a flexible group), `plan_ends_at`, `plan_status`, `describe`,
+and `ultra_servers`, a map of id to health. A `reserved` group has a training plan.
 Node traits: `status`, `machine_type`, `ultra_server`, `summary` and `describe`.
 """
 
@@ -122,7 +122,7 @@ def _group(cluster: SimCluster, group: SimGroup) -> Json:
         "ThreadsPerCore": 1,
         "InstanceStorageConfigs": _STORAGE,
         "TrainingPlanArn": plan_arn(cluster, group) if reserved else "",
-        "TrainingPlanStatus": "Active" if reserved else "NotApplicable",
+        "TrainingPlanStatus": group.traits.get("plan_status", "Active") if reserved else "NotApplicable",
     }
     if not group.traits.get("restricted"):
         reply["LifeCycleConfig"] = _LIFE_CYCLE
@@ -183,7 +183,7 @@ def node_description(cluster: SimCluster, group: SimGroup, node: SimNode) -> Jso
 
 def plan(cluster: SimCluster, group: SimGroup) -> Json:
     term = {
-        "Status": "Active",
+        "Status": group.traits.get("plan_status", "Active"),
         "StartTime": cluster.created_at.timestamp(),
         "EndTime": group.traits.get("plan_ends_at", cluster.created_at + timedelta(days=90)).timestamp(),
         "TotalInstanceCount": group.desired,
