@@ -5,11 +5,13 @@ import os
 import shutil
 import sys
 from copy import deepcopy
+from datetime import UTC, datetime
 
 import boto3
 import pytest
 
 from gpufleet import Fleet
+from gpufleet_sim.aws.life import Life
 from tests.deployed.ministack import ministack
 from tests.deployed.tools import ACCOUNT, eventually, run
 from tests.handlers.queued_backplane import hyperpod_event
@@ -105,12 +107,22 @@ def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_
         send(deployed, target, target["Input"].replace("<aws.scheduler.scheduled-time>", "later"))
     assert inbox.next(4) == [("node.added", cloud) for cloud in CLOUDS]
 
-    world.fail(next(world.nodes("aws")))
+    [hyperpod] = (cluster for cluster in world.clusters if cluster.cloud == "aws")
+    life, (rebooting, faulty, _) = Life(world, hyperpod), hyperpod.nodes
+    life.start_repair(rebooting)
     deliver_as_sagemaker_would(deployed, hyperpod_event(account=ACCOUNT))
+    assert inbox.next(1) == [("node.changed", "aws")]
+
+    # The API still says Running, so this can only come through the function's own write to `evidence/`.
+    world.now = datetime.now(UTC)
+    deliver_as_sagemaker_would(deployed, life.health_event(faulty, reason="Xid 79"))
     assert inbox.next(1) == [("node.failed", "aws")]
-    assert [event["type"] for event in eventually(lambda: webhook.events, "a post")] == [
-        "gpufleet.node.failed"
-    ]
+    [posted] = eventually(lambda: webhook.events, "a post")
+    assert (posted["type"], posted["data"]["instance_id"], posted["data"]["reason"]) == (
+        "gpufleet.node.failed",
+        faulty.instance_id,
+        "Xid 79 (repair action: Replace)",
+    )
 
     stored = deployed.client("s3").list_objects_v2(Bucket="fleet-bucket", Prefix="fleet/snapshots/")
     snapshots = {head.chain.snapshot for head in Fleet.load(config_file).ledger.heads()}

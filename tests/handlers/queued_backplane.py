@@ -48,16 +48,16 @@ class QueuedBackplane(Backplane):
 
 
 def hyperpod_event(account=USUAL.account, region=USUAL.region):
-    """Synthetic, in EventBridge's envelope."""
+    """A synthetic wake-up, in EventBridge's envelope."""
     return {
         "id": str(uuid4()),
         "time": "2027-01-01T00:00:00Z",
         "source": "aws.sagemaker",
-        "detail-type": HYPERPOD_DETAIL_TYPES[1],
+        "detail-type": HYPERPOD_DETAIL_TYPES[2],
         "account": account,
         "region": region,
         "resources": [f"arn:aws:sagemaker:{region}:{account}:cluster/abcdef123456"],
-        "detail": {"HealthSummary": {"HealthStatus": "Unhealthy"}},
+        "detail": {"EventDetails": {"ResourceType": "Instance", "EventLevel": "Warn"}},
     }
 
 

@@ -1,73 +1,13 @@
 import json
-from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from gpufleet.handlers.deployment import STALE, TICKS, UNPUBLISHED, UNSYNCED
-from gpufleet.handlers.sync import Worker
 from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
-from tests.handlers.queued_backplane import QueuedBackplane, metrics_in
 
 SCOPE = "aws/111122223333/us-east-1"
 ORGANIZATION = {"organization": True, "role": "reader"}
-
-
-class Deployed:
-    """The AWS function, its queue and a simulated HyperPod, on the world's clock."""
-
-    def __init__(self, harness, queue, capsys):
-        self.harness, self.queue, self._capsys = harness, queue, capsys
-        self.world, self.weather = harness.world, harness.weather
-        self.cluster = self.world.add_cluster("aws", "train", 2)
-        self.deploy()
-
-    def deploy(self, source=None):
-        self.harness.configure(source)
-        self.worker = Worker(self.harness.fleet, self.queue.queue_url)
-
-    def wait(self, **span):
-        self.world.now += timedelta(**span)
-
-    def deliver(self, seconds_left=270):
-        """Handle the oldest message, and say whether it was acknowledged."""
-        self.wait(seconds=1)
-        context = SimpleNamespace(get_remaining_time_in_millis=lambda: seconds_left * 1000)
-        reply = self.worker.handle({"Records": [self.queue.records.popleft()]}, context)
-        return not reply["batchItemFailures"]
-
-    def drain(self):
-        """Handle everything, all of which must be acknowledged. Returns each metric's largest value."""
-        self._capsys.readouterr()
-        while self.queue.records:
-            assert self.deliver()
-        emitted = sorted((name, value) for name, _, value in metrics_in(self._capsys.readouterr().out))
-        return dict(emitted)
-
-    def tick(self):
-        self.wait(minutes=5)
-        self.queue.tick()
-        return self.drain()
-
-    @property
-    def published(self):
-        return [entry["DetailType"] for entry in self.queue.delivered]
-
-    @property
-    def listings(self):
-        return self.weather.calls["ListClusters"]
-
-    @property
-    def queued_scopes(self):
-        return [json.loads(record["body"])["scope"] for record in self.queue.records]
-
-
-@pytest.fixture
-def aws(harness_for, world, monkeypatch, capsys):
-    with QueuedBackplane(world.clock) as queue:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", queue.endpoint)
-        yield Deployed(harness_for("aws", store=f"s3://{queue.bucket}/fleet", bus="gpufleet"), queue, capsys)
 
 
 def test_a_tick_syncs_and_publishes_and_trips_no_alarm(aws):

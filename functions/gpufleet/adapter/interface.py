@@ -9,6 +9,7 @@ from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
+from gpufleet.model.evidence import Evidence
 from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import CloudError
@@ -117,6 +118,10 @@ class Cloud(ABC, Generic[S]):
     @abstractmethod
     def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
         """The console page of the node, else the cluster, else the scope."""
+
+    def evidence_in(self, event: dict[str, Any]) -> list[Evidence]:
+        """What one of the cloud's own events says of its machines' health. Needs `traits.takes_evidence`."""
+        return []
 
     def operations_of(self, source: S) -> tuple[Operation, ...]:
         """The operations that this source may call."""

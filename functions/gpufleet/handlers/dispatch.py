@@ -1,15 +1,18 @@
 """Turns a tick, or a cloud's own event, into one queue message for each scope to sync."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from gpufleet.clouds import cloud_named
 from gpufleet.errors import GpufleetError, StoreError
 from gpufleet.fleet import Fleet
 from gpufleet.handlers.deployment import TICKS, UNSYNCED
 from gpufleet.handlers.messages import SyncRequest
 from gpufleet.handlers.telemetry import count, logger
 from gpufleet.model.scope import Scope
+from gpufleet.store.evidence import add_evidence
 from gpufleet.support.aws import aws_errors, explain, own_client
 from gpufleet.support.threads import run_each
 from gpufleet.sync.discover import Target
@@ -41,13 +44,26 @@ class Dispatcher:
         count(UNSYNCED, len(failures) + len(unsynced))
         count(TICKS, 1, cloud=sources[0].cloud)
 
-    def request_sync(self, scope: Scope, requested_at: datetime) -> None:
-        """Ask for this scope now, even an idle one, if the config leads to it."""
+    def take_event(self, scope: Scope, event: dict[str, Any], arrived_at: datetime) -> None:
+        """If the config leads to the scope, keep the event's evidence and ask for a sync, even if idle."""
+        # Evidence from the future would outrank every report that follows it.
+        evidence = [
+            replace(each, time=min(each.time, arrived_at))
+            for each in cloud_named(scope.cloud).evidence_in(event)
+        ]
         sources = [source for source in self._fleet.config.sources if source.may_cover(scope)]
-        targets = [target for target in self._fleet.engine.targets(sources)[0] if target.scope == scope]
-        if not targets:
+        targets, failures = self._fleet.engine.targets(sources)
+        target = next((each for each in targets if each.scope == scope), None)
+        if target is None:
+            # The next tick makes up for a lost wake-up, but nothing repeats evidence.
+            if evidence and failures and self._fleet.ledger.head(scope).head.reads.ever_held_clusters:
+                raise GpufleetError(f"cannot tell whether a source leads to {scope}: {failures[0].errors[0]}")
             logger.info("event ignored: no source leads to its scope", scope=str(scope))
-        self._send([SyncRequest.of(target, requested_at, scheduled=False) for target in targets])
+            return
+        # The evidence goes first, so that the sync finds it. If either step fails, the event comes again.
+        if evidence and not target.dropped:
+            add_evidence(self._fleet.ledger.objects, scope, evidence, self._fleet.now())
+        self._send([SyncRequest.of(target, arrived_at, scheduled=False)])
 
     def _lag(self, target: Target) -> float:
         """Intervals since a sync was last recorded. Even one that the cloud fails is recorded.

@@ -20,7 +20,7 @@ HYPERPOD_DETAIL_TYPES = (
 
 
 def hyperpod_scope(event: dict[str, Any]) -> Scope:
-    """An event only says which scope to read; its detail is not trusted. Forwarding keeps these two keys."""
+    """From the envelope, which AWS fills in and forwarding keeps."""
     return Scope(HYPERPOD_CLOUD, event["account"], event["region"])
 
 

@@ -37,7 +37,7 @@ class Worker:
         body = json.loads(record.body)
         sent = datetime.fromtimestamp(int(record.attributes.sent_timestamp) / 1000, UTC)
         if body.get("source") == HYPERPOD_SOURCE:
-            self._dispatcher.request_sync(hyperpod_scope(body), sent)
+            self._dispatcher.take_event(hyperpod_scope(body), body, sent)
         elif "tick" in body:
             if not self._is_late(record, sent):
                 self._dispatcher.tick(sent)

@@ -10,6 +10,7 @@ from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.aws import permissions
 from gpufleet.clouds.aws.source import AwsSource
 from gpufleet.errors import ConfigError
+from gpufleet.model.evidence import Evidence
 from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
 from gpufleet.support.aws import aws_errors, explain
@@ -74,6 +75,11 @@ class Aws(Cloud[AwsSource]):
         name = cluster.name if cluster else node.cluster_name if node else None
         home = f"https://{scope.region}.console.aws.amazon.com/sagemaker/home?region={scope.region}"
         return f"{home}#/cluster-management" + (f"/{quote(name, safe='')}" if name else "")
+
+    def evidence_in(self, event: dict[str, Any]) -> list[Evidence]:
+        from gpufleet.clouds.aws.health import evidence_in
+
+        return evidence_in(event)
 
     def operations_of(self, source: AwsSource) -> tuple[Operation, ...]:
         return permissions.operations_of(source)

@@ -42,6 +42,7 @@ _NODE_STATES = {
     "Failure": "failed",
     "ShuttingDown": "terminating",
 }
+_PATCHING = ("InProgress", "RollbackInProgress")
 _ROLES = {"Compute": "compute", "Login": "login", "Controller": "controller"}
 _MAPS = {"CurrentLabels", "DesiredLabels", "ActiveOperations"}
 _time = TypeAdapter[datetime | None](Time | None).validate_python
@@ -176,18 +177,23 @@ def node_record(
     columns, details = _summarized(summary, logical_ids)
     key = details["node_logical_id"] or columns["instance_id"]
     if key is None:
-        if columns["state"] == "provisioning":
+        if columns["native_state"] == "Pending":
             return None  # It has no identity until its instance arrives.
         raise Malformed("a node has no id", operation=LIST_NODES.name)
+    id = f"{group.cluster_id}/nodes/{key}"
+    last = known.node(id, columns["instance_id"])
+    state = _node_state(columns["native_state"], group, last)
+    # These can change while the summary does not, and so call for no describe.
     derived = {
-        "id": f"{group.cluster_id}/nodes/{key}",
+        "id": id,
+        "state": state,
+        "state_reason": None if state == "ready" else details["status_message"],
         "cluster_id": group.cluster_id,
         "cluster_name": group.cluster_name,
         "role": group.role,
         "purchase_option": group.purchase_option,
         **catalogue.gpus(columns["machine_type"]),
     }
-    last = known.node(str(derived["id"]), columns["instance_id"])
     same_summary = last is not None and _holds(last, columns) and _holds(last.details, details)
     if last is not None and same_summary and _holds(last, derived):
         return last  # Nearly every node of a steady sync ends here, which is far cheaper than building it.
@@ -226,11 +232,16 @@ def described_node(node: Node, reply: Json) -> Node:
     )
 
 
+def _node_state(status: str, group: Group, last: Node | None) -> str:
+    """A patch retries through a brief Failure. A node that had failed before the patch began stays failed."""
+    if status == "Failure" and getattr(group.details, "software_update_status", None) in _PATCHING:
+        return "failed" if last and (last.state, last.native_state) == ("failed", status) else "maintenance"
+    return _NODE_STATES.get(status, "unknown")
+
+
 def _summarized(summary: Json, logical_ids: bool) -> tuple[Json, Json]:
     """The columns and details that a summary gives, in the form that a record holds them."""
     status = summary["InstanceStatus"]
-    state = _NODE_STATES.get(status["Status"], "unknown")
-    message = status.get("Message") or None
     instance_id = summary.get("InstanceId") or None
     logical_id = (summary.get("NodeLogicalId") or None) if logical_ids else None
     ultra_server = summary.get("UltraServerInfo") or {}
@@ -240,9 +251,7 @@ def _summarized(summary: Json, logical_ids: bool) -> tuple[Json, Json]:
         "name": instance_id or logical_id,
         "group": summary["InstanceGroupName"],
         "instance_id": instance_id,
-        "state": state,
         "native_state": status["Status"] or None,
-        "state_reason": None if state == "ready" else message,
         "machine_type": summary.get("InstanceType") or None,
         "fabric_id": ultra_server.get("Id") or None,
         "launched_at": _time(machine.get("LaunchTime") or None),
@@ -251,7 +260,7 @@ def _summarized(summary: Json, logical_ids: bool) -> tuple[Json, Json]:
         columns["hostname"] = hostname
     return columns, {
         "node_logical_id": logical_id,
-        "status_message": message,
+        "status_message": status.get("Message") or None,
         "last_software_update_time": _time(machine.get("LastSoftwareUpdateTime") or None),
         "current_image_release_version": summary.get("CurrentImageReleaseVersion") or None,
         "image_version_status": summary.get("ImageVersionStatus") or None,
