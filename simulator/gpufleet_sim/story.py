@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
+from gpufleet_sim.aws.life import Life
 from gpufleet_sim.server import simulate
 from gpufleet_sim.world import SimCluster, SimNode, World
 
@@ -15,7 +16,7 @@ SETTINGS: dict[str, Any] = {
 
 _STEP = timedelta(hours=1)
 _SCENE = timedelta(minutes=5)
-_SCENES = 5
+_SCENES = 6
 _REASONS = (
     "GPU fell off the bus",
     "Uncorrectable ECC errors",
@@ -39,6 +40,8 @@ class Story:
         world.add_cluster("oci", "rack-b", 18, labels={"team": "vision"})
         world.add_cluster("yandex", "speech", 12, labels={"team": "speech"})
         self._finetune = world.add_cluster("gcp", "finetune", 16, labels={"team": "vision"})
+        self.health_events: list[dict[str, Any]] = []
+        """What HyperPod has sent to EventBridge, for the listener to take."""
 
     def past(self) -> Iterator[None]:
         """Yields whenever a sync is due."""
@@ -58,7 +61,7 @@ class Story:
                 cluster = world.random.choice(world.clusters)
                 node = world.random.choice(cluster.nodes)
                 if node.state == "ready":
-                    world.fail(node, world.random.choice(_REASONS))
+                    self._break(cluster, node, world.random.choice(_REASONS))
                     repairs.append((hour + world.random.randint(1, 5), cluster, node))
             if not 44 <= hour < 52:  # nobody was looking: a gap
                 yield
@@ -69,11 +72,17 @@ class Story:
             yield scene
             self.world.now += _SCENE
 
+    def _break(self, cluster: SimCluster, node: SimNode, reason: str) -> None:
+        if cluster.cloud == "aws":  # Its API shows no fault and no reason, only the repair.
+            Life(self.world, cluster).start_repair(node)
+        else:
+            self.world.fail(node, reason)
+
     def _scenes(self) -> Iterator[str]:
         world, oci = self.world, self.servers["oci"]
         node = self._pretrain.nodes[3]
-        world.fail(node)
-        yield "A HyperPod node fails"
+        Life(world, self._pretrain).start_repair(node)
+        yield "A GPU fails on HyperPod. Its API shows only a Pending node, so the incident is inferred"
         world.replace(self._pretrain, node)
         yield "HyperPod replaces its machine"
         world.resize(self._finetune, 18)
@@ -81,5 +90,6 @@ class Story:
         oci.weather.inject("unavailable")
         yield "OCI's API goes down"
         oci.weather.clear()
-        world.fail(self._evals.nodes[0], "Uncorrectable ECC errors")
-        yield "OCI is back, with nothing removed; another HyperPod node fails"
+        yield "OCI is back, with nothing removed"
+        self.health_events.append(Life(world, self._evals).health_event(self._evals.nodes[0]))
+        yield "Another GPU fails, and HyperPod's health event arrives, as it does in a deployed stack"

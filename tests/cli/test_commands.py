@@ -229,6 +229,9 @@ def test_the_demo_tells_its_story_and_leaves_a_store(gpufleet, tmp_path):
         word in ran.stdout for word in ("node.failed", "node.replaced", "group.changed", "marked stale")
     )
     assert ".removed" not in ran.stdout
+    without_event, with_event = ran.stdout.split("health event arrives")
+    assert "cluster.incident " in without_event and "node.failed" not in without_event
+    assert "Unhealthy (repair action: Replace)" in with_event
     status = gpufleet("status", "-c", "gpufleet-demo/gpufleet.toml", "-o", "json").json
     assert {total["cloud"] for total in status["gpus"]} == {"aws", "gcp", "oci", "yandex"}
 

@@ -5,7 +5,11 @@ from collections import Counter
 
 import pytest
 
+from gpufleet.clouds import cloud_named
+from gpufleet.model.scope import Scope
+from gpufleet.store.evidence import add_evidence
 from gpufleet_schemas.events import RESOLUTIONS
+from gpufleet_sim.aws import life as hyperpod
 
 # Set GPUFLEET_MONTH_POLL_MINUTES=5 for the full-resolution run.
 POLL_MINUTES = int(os.environ.get("GPUFLEET_MONTH_POLL_MINUTES", 240))
@@ -33,24 +37,26 @@ class Life:
             if seen:
                 self.seen_at = self.world.now
 
-    def heals(self, node):
+    def breaks(self, node):
+        """Returns the incident's kind, and when it opened."""
         self.world.fail(node)
         yield
-        opened = self.seen_at
+        return "reported", self.seen_at
+
+    def heals(self, node):
+        kind, opened = yield from self.breaks(node)
         self.world.recover(node)
         yield
-        self.truth.add(("reported", node.instance_id, opened, self.seen_at))
+        self.truth.add((kind, node.instance_id, opened, self.seen_at))
 
     def is_replaced(self, node):
         lost = node.instance_id
-        self.world.fail(node)
-        yield
-        opened = self.seen_at
+        kind, opened = yield from self.breaks(node)
         successor = self.world.replace(self.cluster, node, "provisioning")
         yield
         self.world.recover(successor)
         yield
-        self.truth.add(("reported", lost, opened, self.seen_at))
+        self.truth.add((kind, lost, opened, self.seen_at))
 
     def vanishes(self, node):
         lost, group = node.instance_id, self.cluster.groups[0]
@@ -80,13 +86,34 @@ class Life:
         yield
 
 
+class HyperPodLife(Life):
+    """A fault shows only as Pending. Half of them also send a health event, which needs no answered poll."""
+
+    def __init__(self, world, cluster, objects):
+        super().__init__(world, cluster)
+        self.objects = objects
+
+    def breaks(self, node):
+        steps, began = hyperpod.Life(self.world, self.cluster), self.world.now
+        if is_told := self.world.random.random() < 0.5:
+            evidence = cloud_named("aws").evidence_in(steps.health_event(node))
+            add_evidence(
+                self.objects, Scope("aws", self.cluster.account, self.cluster.region), evidence, began
+            )
+        steps.start_repair(node)
+        yield
+        return ("reported", began) if is_told else ("inferred", self.seen_at)
+
+
 @pytest.mark.parametrize("cloud", ["aws", "oci", "yandex", "gcp"])
 def test_a_month_of_incidents_equals_the_truth(harness_for, world, backplane, cloud):
-    lives = [Life(world, world.add_cluster(cloud, name, 6)) for name in ("one", "two")]
+    clusters = [world.add_cluster(cloud, name, 6) for name in ("one", "two")]
     declared = [{"cloud": "yandex", "cluster": name, "desired_nodes": 6} for name in ("one", "two")]
     harness = harness_for(
         cloud, store=f"s3://{backplane.bucket}", interval=f"{POLL_MINUTES}m", group=declared
     )
+    objects = harness.fleet.ledger.objects
+    lives = [HyperPodLife(world, each, objects) if cloud == "aws" else Life(world, each) for each in clusters]
     events, outage, poll = harness.events(), 0, 0
     while (poll := poll + 1) < POLLS or any(life.trouble for life in lives) or outage:
         outage = max(0, outage - 1) or (world.random.random() < 0.04 and world.random.randint(1, 6))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +15,9 @@ from gpufleet.cli.options import examples
 from gpufleet.cli.output import Format, printable, say
 from gpufleet.cli.status import print_status
 from gpufleet.errors import UsageError
+
+if TYPE_CHECKING:
+    from gpufleet.fleet import Fleet
 
 commands = typer.Typer()
 
@@ -46,9 +49,13 @@ def demo(
         print_status(fleet.status())
         for scene in story.scenes():
             print(f"\n>>> {scene}")
+            while story.health_events:
+                _keep_evidence(fleet, story.health_events.pop())
             results = fleet.sync()
             events = [event for result in results for event in result.events]
             print_events(events, Format.table, header=False)
+            if not any(result.events or result.errors for result in results):
+                print("No events.")
             for result in results:
                 for error in result.errors:
                     print(printable(f"{result.scope}: {error}"))
@@ -59,6 +66,16 @@ def demo(
         "  gpufleet status\n  gpufleet events --event alerts\n  gpufleet nodes --state failed\n"
         "  gpufleet report gpu-hours --since 3d --by owner\n  gpufleet report --since 3d --html fleet.html"
     )
+
+
+def _keep_evidence(fleet: "Fleet", event: dict[str, Any]) -> None:
+    """Stands in for the deployed function, which alone receives HyperPod's events."""
+    from gpufleet.clouds import cloud_named
+    from gpufleet.model.scope import Scope
+    from gpufleet.store.evidence import add_evidence
+
+    scope = Scope("aws", event["account"], event["region"])
+    add_evidence(fleet.ledger.objects, scope, cloud_named(scope.cloud).evidence_in(event), fleet.now())
 
 
 def _start_afresh(folder: Path) -> None:
