@@ -17,7 +17,7 @@ COMPARTMENT = "ocid1.compartment.oc1..simulated"
 
 
 def everything(operation: Any, **arguments: Any) -> list[Any]:
-    return list(oci.pagination.list_call_get_all_results(operation, limit=1000, **arguments).data)
+    return list(oci.pagination.list_call_get_all_results(operation, limit=100, **arguments).data)
 
 
 def inventory(endpoint: str, config: dict[str, str]) -> list[dict[str, Any]]:

@@ -42,5 +42,10 @@ class Harness:
         return [event.name for event in self.events(minutes)]
 
 
+def fixed_size(cloud):
+    """The traits of a cluster that still wants a node that leaves, as a GPU memory cluster does not."""
+    return {"kind": "cluster_network"} if cloud == "oci" else {}
+
+
 def without_none(table):
     return {key: value for key, value in table.items() if value is not None}

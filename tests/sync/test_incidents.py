@@ -2,11 +2,13 @@
 
 import pytest
 
+from tests.support.harness import fixed_size
+
 
 @pytest.fixture(params=["aws", "oci", "yandex", "gcp"])
 def anywhere(request, harness_for, world):
     """A six-node cluster on each cloud in turn."""
-    cluster = world.add_cluster(request.param, "train", 6)
+    cluster = world.add_cluster(request.param, "train", 6, **fixed_size(request.param))
     declared = [{"cloud": "yandex", "cluster": "train", "desired_nodes": 6}]
     harness = harness_for(request.param, group=declared)
     harness.events()

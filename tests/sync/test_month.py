@@ -10,6 +10,7 @@ from gpufleet.model.scope import Scope
 from gpufleet.store.evidence import add_evidence
 from gpufleet_schemas.events import RESOLUTIONS
 from gpufleet_sim.aws import life as hyperpod
+from tests.support.harness import fixed_size
 
 # Set GPUFLEET_MONTH_POLL_MINUTES=5 for the full-resolution run.
 POLL_MINUTES = int(os.environ.get("GPUFLEET_MONTH_POLL_MINUTES", 240))
@@ -107,21 +108,22 @@ class HyperPodLife(Life):
 
 @pytest.mark.parametrize("cloud", ["aws", "oci", "yandex", "gcp"])
 def test_a_month_of_incidents_equals_the_truth(harness_for, world, backplane, cloud):
-    clusters = [world.add_cluster(cloud, name, 6) for name in ("one", "two")]
+    clusters = [world.add_cluster(cloud, name, 6, **fixed_size(cloud)) for name in ("one", "two")]
     declared = [{"cloud": "yandex", "cluster": name, "desired_nodes": 6} for name in ("one", "two")]
     harness = harness_for(
         cloud, store=f"s3://{backplane.bucket}", interval=f"{POLL_MINUTES}m", group=declared
     )
     objects = harness.fleet.ledger.objects
     lives = [HyperPodLife(world, each, objects) if cloud == "aws" else Life(world, each) for each in clusters]
+    calls = [harness.server.list_call, harness.server.members_call]
+    if cloud == "oci":  # Only their own listing hides cluster networks.
+        calls = ["ListClusterNetworks", "ListClusterNetworkInstances"]
     events, outage, poll = harness.events(), 0, 0
     while (poll := poll + 1) < POLLS or any(life.trouble for life in lives) or outage:
         outage = max(0, outage - 1) or (world.random.random() < 0.04 and world.random.randint(1, 6))
         harness.weather.clear()
         if outage:
-            harness.weather.inject(
-                "denied", world.random.choice([harness.server.list_call, harness.server.members_call])
-            )
+            harness.weather.inject("denied", world.random.choice(calls))
         world.now += harness.fleet.config.interval
         for life in lives:
             if poll < POLLS or life.trouble:

@@ -3,13 +3,14 @@
 import pytest
 
 from gpufleet.clouds import cloud_names
+from tests.support.harness import fixed_size
 
 FOLDERS = ["b1gsimulated00000001", "b1gsimulated00000002"]
 
 
 @pytest.mark.parametrize("cloud", cloud_names())
 def test_99_of_100_nodes_missing_for_one_sync_are_held_and_forgotten(harness_for, world, cloud):
-    nodes = world.add_cluster(cloud, "train", 100).groups[0].nodes
+    nodes = world.add_cluster(cloud, "train", 100, **fixed_size(cloud)).groups[0].nodes
     harness = harness_for(cloud)
     harness.events()
     everyone, nodes[1:] = list(nodes), []
@@ -22,7 +23,8 @@ def test_99_of_100_nodes_missing_for_one_sync_are_held_and_forgotten(harness_for
 
 @pytest.mark.parametrize("cloud", ["aws", "oci", "yandex"])
 def test_a_node_that_moves_into_an_unreadable_cluster_is_kept_stale(harness_for, world, cloud):
-    source, target = (world.add_cluster(cloud, name, 3) for name in ("source", "target"))
+    source = world.add_cluster(cloud, "source", 3, **fixed_size(cloud))
+    target = world.add_cluster(cloud, "target", 3)
     harness = harness_for(cloud)
     harness.events()
     harness.weather.inject("denied", harness.server.members_call, cluster="target")

@@ -13,7 +13,7 @@ from gpufleet.model.head import Reads
 from gpufleet.model.scope import Scope
 from gpufleet.store.layout import DISCOVERY
 from gpufleet.store.objects import Objects
-from gpufleet.support.failures import CloudError, as_cloud_error
+from gpufleet.support.failures import CloudError, Denied, as_cloud_error
 from gpufleet.support.threads import run_each
 from gpufleet.sync.collect import Collector
 from gpufleet.sync.describe import Describer
@@ -94,6 +94,8 @@ def _try_scope(engine: Engine, source: Source, scope: Scope) -> tuple[Caller, li
         )
     errors = [found.error] if found.error else [unread.error for unread in found.unread.values()]
     errors += found.failed_listings.values()
+    if found.error:  # It names only the first of the listings that were refused.
+        errors += [error for error in caller.failures.values() if isinstance(error, Denied)]
     errors += [caller.failures[each.operation] for each in found.blind_spots]
     optional = {call.name for call in cloud.operations if not call.required}
     refused = {*caller.warnings, *(caller.failures.keys() - caller.answered)} & optional

@@ -6,8 +6,11 @@ Every part of that file is optional. Memory is per device, in MiB, as the cloud 
 - `[types]` has a `MachineType` for each name.
 - `[accelerators]` names the devices that a cloud reports on a machine whose type does not fix them.
 - `[vendors]` names the makers of models that `gpu_vendors.toml` lacks.
+
+A type and a device that are both unlisted take their model from the cloud's own words for the device.
 """
 
+import re
 import tomllib
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -18,6 +21,10 @@ from typing import Any, TypedDict
 from pydantic import Field
 
 from gpufleet.support.config_table import ConfigModel
+from gpufleet.support.values import only
+
+# Brands and sizes, which are no part of a model's name.
+_FILLER = re.compile(r"TESLA|INSTINCT|GPUS?|TENSOR|CORE|R|TM|\d+GI?B?")
 
 
 class MachineType(ConfigModel):
@@ -46,6 +53,25 @@ def _built_in(cloud: str) -> dict[str, Any]:
         for file in (here / "gpu_vendors.toml", here.parent / "clouds" / cloud / "machine_types.toml")
     )
     return own | {"vendors": shared | own.get("vendors", {})}
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[A-Z0-9]+", text.upper())
+
+
+def _described(description: str, vendors: Mapping[str, str]) -> dict[str, str | None] | None:
+    """The device in words such as `NVIDIA® H100` or `nvidia-h100-80gb`, if they name one."""
+    words = _words(description)
+    # Only whole words match, or an A100 would be an A10, and a GB200 a B200.
+    models = [model for model in vendors if f" {' '.join(_words(model))} " in f" {' '.join(words)} "]
+    if len(models) == 1:
+        return {"gpu_model": models[0]}
+    vendor = only(vendor for vendor in vendors.values() if vendor.upper() in words)
+    if vendor is None:
+        return None
+    name = " ".join(word for word in words if word != vendor.upper() and not _FILLER.fullmatch(word))
+    is_new_model = not models and any(map(str.isdigit, name))
+    return {"gpu_vendor": vendor, "gpu_model": name if is_new_model else None}
 
 
 class Catalogue:
@@ -77,6 +103,8 @@ class Catalogue:
         entry = self._cloud.get("types", {}).get(machine_type)
         if entry is None:
             entry = self._cloud.get("accelerators", {}).get(accelerator)
+        if entry is None and accelerator:
+            entry = _described(accelerator, self._cloud["vendors"])
         if entry is None and any(fnmatchcase(machine_type, glob) for glob in self._cloud.get("cpu", ())):
             entry = {"gpu_count": 0}
         added = self._added.get(machine_type)

@@ -19,14 +19,16 @@ class Known:
     """The scope's last known records."""
 
     def __init__(self, snapshot: Snapshot, behind: "Known | None" = None) -> None:
-        """`behind` answers for the nodes that the snapshot lacks."""
+        """`behind` answers for the clusters and nodes that the snapshot lacks."""
         self._snapshot, self._behind, self._groups = snapshot, behind, groups_by_id(snapshot)
         nodes = nodes_by_id(snapshot)
         self._by_id = {node.alias_id: node for node in nodes.values() if node.alias_id} | nodes
         self._by_instance = {node.instance_id: node for node in nodes.values() if node.instance_id}
 
     def cluster(self, id: str) -> Cluster | None:
-        return self._snapshot[id].cluster.record() if id in self._snapshot else None
+        if id in self._snapshot:
+            return self._snapshot[id].cluster.record()
+        return self._behind.cluster(id) if self._behind else None
 
     def group(self, id: str) -> Group | None:
         return self._groups[id].record() if id in self._groups else None

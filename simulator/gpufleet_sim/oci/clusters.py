@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from gpufleet_sim.world import SimCluster
+from gpufleet_sim.world import SimCluster, SimNode
 
 Json = dict[str, Any]
 
@@ -20,6 +20,9 @@ _STATES = {
     COMPUTE_CLUSTER: {},
     NETWORK: {"provisioning": "PROVISIONING", "updating": "SCALING", "terminating": "TERMINATING"},
 }
+# An instance runs on through a failure or maintenance; only its host or an event says otherwise.
+_INSTANCE_STATES = {"provisioning": "PROVISIONING", "stopped": "STOPPED", "terminating": "TERMINATING"}
+_RACK_HOSTS = 18
 _ELSEWHERE = "ocid1.computecluster.oc1.iad.elsewhere"
 _ONLY_IN_GET = {
     "computeClusterId",
@@ -46,6 +49,10 @@ def kind_of(cluster: SimCluster) -> str:
 
 def id_of(cluster: SimCluster) -> str:
     return ocid(_TYPES[kind_of(cluster)], cluster.serial)
+
+
+def state_of(node: SimNode) -> str:
+    return str(node.traits.get("state") or _INSTANCE_STATES.get(node.state, "RUNNING"))
 
 
 def domain_of(cluster: SimCluster) -> str:
@@ -95,9 +102,9 @@ def fabric(cluster: SimCluster) -> Json:
         **{f"compute{name[0].upper()}{name[1:]}": id for name, id in topology(cluster).items()},
         "lifecycleState": "UNAVAILABLE" if is_down else "OCCUPIED",
         "fabricHealth": "UNHEALTHY" if is_down else "HEALTHY",
-        "totalHostCount": max(18, len(nodes)),
-        "availableHostCount": max(0, 18 - len(nodes)),
-        "healthyHostCount": max(18, len(nodes)) - sum(node.state == "failed" for node in nodes),
+        "totalHostCount": max(_RACK_HOSTS, len(nodes)),
+        "availableHostCount": max(0, _RACK_HOSTS - len(nodes)),
+        "healthyHostCount": max(_RACK_HOSTS, len(nodes)) - sum(node.state == "failed" for node in nodes),
         "timeCreated": timestamp(cluster.created_at),
         **cluster.traits.get("fabric", {}),
     }
@@ -110,11 +117,13 @@ def _memory_cluster(cluster: SimCluster) -> Json:
         "computeClusterId": id_of(parent) if parent and kind_of(parent) == COMPUTE_CLUSTER else _ELSEWHERE,
         "gpuMemoryFabricId": ocid("computegpumemoryfabric", cluster.serial),
         "instanceConfigurationId": ocid("instanceconfiguration", cluster.serial),
-        "size": sum(len(group.nodes) for group in cluster.groups),
+        # It counts running and launching instances, so it falls as soon as one is terminated.
+        "size": sum(not state_of(node).startswith("TERMINAT") for node in cluster.nodes),
         "gpuMemoryClusterScaleConfig": {
             "isUpsizeEnabled": True,
             "isDownsizeEnabled": True,
-            "targetSize": sum(group.desired for group in cluster.groups),
+            # A ceiling, which Oracle advises to set as high as one will ever want.
+            "targetSize": max(_RACK_HOSTS, sum(group.desired for group in cluster.groups)),
         },
         "privateIpIds": [],
         "systemTags": {},

@@ -13,13 +13,12 @@ from gpufleet_sim.oci.clusters import (
     id_of,
     kind_of,
     ocid,
+    state_of,
     timestamp,
     topology,
 )
 from gpufleet_sim.world import CANARY, SimCluster, SimGroup, SimNode
 
-# An instance runs on through a failure or maintenance; only its host or an event says otherwise.
-_STATES = {"provisioning": "PROVISIONING", "stopped": "STOPPED", "terminating": "TERMINATING"}
 _SHORT_REGIONS = {"us-ashburn-1": "iad", "us-phoenix-1": "phx"}
 _METADATA = {
     "ssh_authorized_keys": f"ssh-rsa {CANARY}",
@@ -42,7 +41,7 @@ class Machine(NamedTuple):
 
     @property
     def state(self) -> str:
-        return str(self.node.traits.get("state") or _STATES.get(self.node.state, "RUNNING"))
+        return state_of(self.node)
 
     @property
     def name(self) -> str:
@@ -73,16 +72,26 @@ def pool_member(machine: Machine) -> list[Json]:
     return [_summary(machine) | {"shape": machine.group.machine_type, "state": machine.state.capitalize()}]
 
 
+def _shape_config(shape: str) -> Json:
+    gpus = re.fullmatch(r"[BV]M\.GPU.*\.(\d+)", shape)
+    device = re.search(r"GPU\.((?:GB|[ABH])\d+)", shape)
+    return {
+        "ocpus": 144.0,
+        "memoryInGBs": 960.0,
+        "gpus": int(gpus[1]) if gpus else None,
+        "gpuDescription": f"NVIDIA® {device[1]}" if device else None,
+    }
+
+
 def instance(machine: Machine) -> list[Json]:
     cluster, group, node = machine
-    gpus = re.fullmatch(r"[BV]M\.GPU.*\.(\d+)", group.machine_type)
     tags = {"oci:compute:gpumemorycluster": id_of(cluster)} if kind_of(cluster) == MEMORY_CLUSTER else {}
     preemptible = {"preemptionAction": {"type": "TERMINATE"}} if group.purchase_option == "spot" else None
     is_reserved = group.purchase_option == "reserved"
     row = {
         **_summary(machine),
         "shape": group.machine_type,
-        "shapeConfig": {"ocpus": 144.0, "memoryInGBs": 960.0, "gpus": int(gpus[1]) if gpus else None},
+        "shapeConfig": _shape_config(group.machine_type),
         "lifecycleState": machine.state,
         "imageId": ocid("image", 0),
         "sourceDetails": {"sourceType": "image", "imageId": ocid("image", 0)},

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gpufleet_sim.http import HttpServer, Interrupt, Reply, Request
@@ -24,6 +24,8 @@ _USUAL = Habits(
     "ocid1.instance.oc1.iad.{:x}",
     has_slots=False,
 )
+_MAX_LIMIT = 100
+_LONG_LISTING = 2000
 _NOT_FOUND = (404, "NotAuthorizedOrNotFound", "Authorization failed or requested resource not found.")
 _REFUSALS = {
     "denied": _NOT_FOUND,
@@ -83,6 +85,7 @@ class OciServer(HttpServer, SimCloud):
         self.regions: dict[str, str] = {}
         """Subscriptions besides the world's, with the status of each."""
         self._places: dict[str, int] = {}
+        self._long_listings: dict[tuple[object, ...], list[Machine]] = {}
 
     def source(self) -> dict[str, Any]:
         return {
@@ -150,14 +153,14 @@ class OciServer(HttpServer, SimCloud):
         if call == "ListComputeGpuMemoryFabrics":
             found = [c for c in here if kind_of(c) == MEMORY_CLUSTER and compartment == TENANCY]
             return self._page(call, request, found, lambda cluster: [clusters.fabric(cluster)])
-        if call == "ListComputeHosts":
-            listed = _machines(call, here if compartment == TENANCY else [])
-        elif call == "ListPrivateIps":
-            listed = [m for m in _machines(call, here) if m.subnet == query.get("subnetId")]
-        else:
-            listed = [m for m in _machines(call, here) if m.compartment == compartment]
-        if call == "ListInstanceMaintenanceEvents":
-            listed = list(filter(machines.has_event, listed))
+        # A long listing is gathered at its first page only, or a benchmark would time this server.
+        key = (call, compartment, query.get("subnetId"), request.headers.get("User-Agent"))
+        listed = self._long_listings.get(key) if "page" in query else None
+        if listed is None:
+            listed = _asked_for(call, query, here)
+            self._long_listings.pop(key, None)
+            if len(listed) > _LONG_LISTING:
+                self._long_listings[key] = listed
         return self._page(call, request, listed, _MACHINE_LISTINGS[call])
 
     def _members(self, call: str, request: Request, cluster: SimCluster) -> Reply:
@@ -189,9 +192,11 @@ class OciServer(HttpServer, SimCloud):
     def _page(
         self, call: str, request: Request, items: Sequence[T], render: Callable[[T], list[Json]]
     ) -> Reply:
-        limit = int(request.query.get("limit", 100))
-        if not 1 <= limit <= 1000:
-            raise Interrupt(Reply({"code": "InvalidParameter", "message": "limit is 1 to 1000"}, 400))
+        limit = int(request.query.get("limit", _MAX_LIMIT))
+        if not 1 <= limit <= _MAX_LIMIT:
+            raise Interrupt(
+                Reply({"code": "InvalidParameter", "message": f"limit is 1 to {_MAX_LIMIT}"}, 400)
+            )
         page, token = self.weather.page(items, request.query.get("page"), limit)
         rows = [row for item in page for row in render(item)]
         # The newer calls, which are those named so, answer with a collection.
@@ -216,6 +221,16 @@ class OciServer(HttpServer, SimCloud):
         ):
             self._places = {id_of(c): n for n, c in enumerate(everything) if c.cloud == self.cloud}
         return everything[self._places[id]] if id in self._places else None
+
+
+def _asked_for(call: str, query: Mapping[str, str], here: list[SimCluster]) -> list[Machine]:
+    compartment = query.get("compartmentId")
+    if call == "ListComputeHosts":
+        return _machines(call, here if compartment == TENANCY else [])
+    if call == "ListPrivateIps":
+        return [m for m in _machines(call, here) if m.subnet == query.get("subnetId")]
+    listed = [m for m in _machines(call, here) if m.compartment == compartment]
+    return list(filter(machines.has_event, listed)) if call == "ListInstanceMaintenanceEvents" else listed
 
 
 def _machines(call: str, of: Iterable[SimCluster]) -> list[Machine]:

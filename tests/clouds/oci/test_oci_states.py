@@ -6,6 +6,7 @@ import pytest
 
 from gpufleet.clouds.oci import CLOUD
 from gpufleet.support.failures import Denied, Gone
+from gpufleet_sim.oci.happenings import enter, maintain
 
 OPTIONAL = [call.name for call in CLOUD.operations if not call.required]
 
@@ -66,10 +67,56 @@ def test_only_a_running_node_is_failed_by_its_host(world, watcher, node):
     assert watcher.only_node().state == "stopped"
 
 
-def test_an_impacted_component_on_a_healthy_host_is_only_noted(watcher, node):
+def test_an_impacted_component_on_a_healthy_host_is_a_fault(watcher, node):
     node.traits["host"] = {"hasImpactedComponents": True}
     seen = watcher.only_node()
-    assert (seen.state, seen.details.host.has_impacted_components) == ("ready", True)
+    assert (seen.state, seen.details.host.has_impacted_components) == ("failed", True)
+    assert "impacted components" in seen.state_reason
+
+
+@pytest.mark.parametrize(
+    ("event", "expected"),
+    [
+        (("SCHEDULED", "FLEXIBLE", "HARDWARE_REPLACEMENT"), "ready"),
+        (("SCHEDULED", "EMERGENCY", "SECURITY_UPDATE"), "ready"),
+        (("SCHEDULED", "EMERGENCY", "HARDWARE_REPLACEMENT"), "failed"),
+        (("STARTED", "EMERGENCY", "EVACUATION"), "failed"),
+        (("IN_PROGRESS", "MANDATORY", "HARDWARE_REPLACEMENT"), "failed"),
+        (("IN_PROGRESS", "MANDATORY", "FIRMWARE_UPDATE"), "maintenance"),
+        (("SUCCEEDED", "EMERGENCY", "HARDWARE_REPLACEMENT"), "ready"),
+    ],
+)
+def test_a_repair_is_a_fault_and_planned_work_is_not(watcher, node, event, expected):
+    maintain(node, *event)
+    seen = watcher.only_node()
+    assert seen.state == expected
+    assert expected == "ready" or event[2] in seen.state_reason
+
+
+@pytest.mark.parametrize(("before", "expected"), [("PROVISIONING", "provisioning"), ("RUNNING", "stopped")])
+def test_starting_is_provisioning_only_at_a_launch(watcher, node, before, expected):
+    enter(node, before)
+    watcher.read()
+    enter(node, "STARTING")
+    assert [watcher.only_node().state for _ in range(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_host", "bought", "expected"),
+    [
+        ("gpu_memory_cluster", False, "on_demand", "reserved"),
+        ("cluster_network", True, "on_demand", "reserved"),
+        ("cluster_network", False, "on_demand", "on_demand"),
+        ("cluster_network", False, "reserved", "reserved"),
+        ("compute_cluster", True, "spot", "spot"),
+    ],
+)
+def test_dedicated_capacity_is_reserved(world, watcher, kind, has_host, bought, expected):
+    cluster = world.add_cluster("oci", "c", 1, kind=kind)
+    cluster.groups[0].purchase_option = bought
+    cluster.nodes[0].traits["hidden_from"] = [] if has_host else ["ListComputeHosts"]
+    read = watcher.read()["c"]
+    assert (read.nodes[0].purchase_option, read.groups[0].purchase_option) == (expected, expected)
 
 
 def test_an_unhealthy_host_under_maintenance_is_not_a_failure(watcher, node):
@@ -173,17 +220,18 @@ def test_the_address_is_the_primary_vnics_in_any_compartment_and_subnet(watcher,
 
 
 @pytest.mark.parametrize(
-    ("scale", "desired"),
+    ("scale", "ceiling"),
     [
         ({"targetSize": 18}, 18),
         ({"targetSize": 0, "isDownsizeEnabled": True}, 0),
-        ({"targetSize": 0, "isDownsizeEnabled": False}, 1),
-        (None, 1),
+        ({"targetSize": 0, "isDownsizeEnabled": False}, None),
+        (None, None),
     ],
 )
-def test_the_desired_size_is_the_target_else_the_size(watcher, cluster, scale, desired):
+def test_the_target_is_a_ceiling_and_the_size_is_desired(watcher, cluster, scale, ceiling):
     cluster.traits["cluster"] = {"gpuMemoryClusterScaleConfig": scale}
-    assert watcher.read()["rack"].groups[0].desired_nodes == desired
+    (group,) = watcher.read()["rack"].groups
+    assert (group.desired_nodes, group.max_nodes) == (1, ceiling)
 
 
 def test_the_desired_size_is_never_older_than_the_members(world, server, watcher):
@@ -194,15 +242,24 @@ def test_the_desired_size_is_never_older_than_the_members(world, server, watcher
 
 
 def test_a_group_that_loses_every_node_keeps_its_shape(world, watcher, cluster, node):
-    before = watcher.read()["rack"].groups
+    (before,) = watcher.read()["rack"].groups
     world.remove(cluster, node)
-    assert watcher.read()["rack"].groups == before
+    assert watcher.read()["rack"].groups == [before.model_copy(update={"desired_nodes": 0})]
 
 
 def test_a_new_shape_is_kept_and_counted_by_what_the_instance_reports(world, watcher):
     world.add_cluster("oci", "new", 1, machine_type="BM.GPU.MI999X.6")
     seen = watcher.only_node()
     assert (seen.machine_type, seen.gpu_count, seen.gpu_model) == ("BM.GPU.MI999X.6", 6, None)
+
+
+def test_a_new_shape_takes_its_model_from_its_description_and_keeps_it(world, server, watcher):
+    world.add_cluster("oci", "new", 1, machine_type="BM.GPU.H200-XL.8")
+    before = watcher.read()["new"]
+    (node,), (group,) = before.nodes, before.groups
+    assert (node.gpu_vendor, node.gpu_model, group.gpu_model) == ("NVIDIA", "H200", "H200")
+    server.weather.inject("denied", "ListInstances")
+    assert watcher.read()["new"] == before
 
 
 def test_an_empty_scope_costs_three_calls_and_nodes_cost_none(world, server, watcher):

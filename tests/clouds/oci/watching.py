@@ -2,6 +2,7 @@
 
 from gpufleet.adapter.caller import Caller
 from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import FailedListing
 from gpufleet.clouds.oci import CLOUD
 from gpufleet.clouds.oci.source import OciSource
 from gpufleet.support.failures import CloudError
@@ -28,6 +29,8 @@ class Watcher:
         """Each cluster's last good read, by name. One at a time, so that tests can order the calls."""
         reader, reads, self.errors = self.reader(), {}, {}
         for listed in reader.list_clusters():
+            if isinstance(listed, FailedListing):
+                raise listed.error
             if listed.dead or not reader.selects(listed, self.source):
                 continue
             try:

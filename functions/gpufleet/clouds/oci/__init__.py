@@ -7,7 +7,9 @@ from urllib.parse import quote, urlencode
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.oci import permissions
+from gpufleet.clouds.oci.normalize import KINDS, MEMORY_CLUSTER
 from gpufleet.clouds.oci.source import OCID, OciSource
+from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import BadCredentials
 from gpufleet_schemas import Cluster, Node
@@ -20,6 +22,8 @@ class Oci(Cloud[OciSource]):
     example: ClassVar = {"regions": ["us-ashburn-1"], "compartments": ["ocid1.compartment.oc1..example"]}
     source_model = OciSource
     operations = permissions.OPERATIONS
+    kinds = tuple(KINDS)
+    traits = Traits(self_sizing_kinds=(MEMORY_CLUSTER,))
 
     def connect(self, source: OciSource, secret: str | None) -> Session:
         from gpufleet.clouds.oci.reader import OciSession

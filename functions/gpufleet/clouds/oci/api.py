@@ -21,7 +21,7 @@ from gpufleet.support.failures import (
     error_for_status,
 )
 
-PAGE_SIZE = 1000
+PAGE_SIZE = 100  # The compute listings allow no more.
 _COMPUTE = "core.ComputeClient"
 _MANAGEMENT = "core.ComputeManagementClient"
 _IDENTITY = "identity.IdentityClient"
@@ -93,7 +93,10 @@ class Clients:
         except oci.exceptions.ServiceError as error:
             # With no code, the message is the raw body.
             cause = f"{error.status} {error.code}: {error.message}" if error.code else f"HTTP {error.status}"
-            raise error_for_status(error.status, cause, _SPECIAL_STATUSES) from None
+            failure = error_for_status(error.status, cause, _SPECIAL_STATUSES)
+            if isinstance(failure, Denied):
+                failure.advice = may.ADVICE.get(operation, failure.advice)
+            raise failure from None
         except OSError as error:  # The SDK's own transport errors are among these.
             reason = error.args[0] if error.args and isinstance(error.args[0], Exception) else error
             raise Unavailable(f"no answer from OCI ({type(reason).__name__})") from None

@@ -6,6 +6,7 @@ from gpufleet.adapter.caller import Operation
 from gpufleet.clouds.oci.source import OciSource
 
 _MEMORY_CLUSTERS = "read compute-gpu-memory-clusters"
+_NETWORKS = "read cluster-networks and read instance-pools"
 
 LIST_MEMORY_CLUSTERS = Operation("ListComputeGpuMemoryClusters", _MEMORY_CLUSTERS)
 GET_MEMORY_CLUSTER = Operation("GetComputeGpuMemoryCluster", _MEMORY_CLUSTERS)
@@ -14,9 +15,9 @@ LIST_COMPUTE_CLUSTERS = Operation("ListComputeClusters", "read compute-clusters"
 COMPUTE_CLUSTER_MEMBERS = Operation(
     "ListInstancesByComputeCluster", "read instances and read compute-clusters"
 )
-LIST_NETWORKS = Operation("ListClusterNetworks", "read cluster-networks")
-GET_NETWORK = Operation("GetClusterNetwork", "read cluster-networks")
-NETWORK_MEMBERS = Operation("ListClusterNetworkInstances", "read cluster-networks and read instance-pools")
+LIST_NETWORKS = Operation("ListClusterNetworks", _NETWORKS)
+GET_NETWORK = Operation("GetClusterNetwork", _NETWORKS)
+NETWORK_MEMBERS = Operation("ListClusterNetworkInstances", _NETWORKS)
 INSTANCES = Operation(
     "ListInstances",
     "read instances",
@@ -25,6 +26,8 @@ INSTANCES = Operation(
         "image_id",
         "purchase_option",
         "maintenance_at",
+        "gpu_vendor",
+        "gpu_model",
         "gpu_count",
         "gpus_per_node",
         "details.capacity_reservation_id",
@@ -34,11 +37,13 @@ INSTANCES = Operation(
         "details.reboot_due_at",
         "details.system_tags",
     ),
+    blind_spot="nodes that are tagged unhealthy cannot be seen",
 )
 HOSTS = Operation(
     "ListComputeHosts",
     "read compute-bare-metal-hosts in tenancy",
-    supplies=("physical_host_id", "fabric_id", "details.host"),
+    supplies=("physical_host_id", "fabric_id", "purchase_option", "details.host"),
+    blind_spot="hardware failures cannot be seen",
 )
 FABRICS = Operation(
     "ListComputeGpuMemoryFabrics",
@@ -49,6 +54,7 @@ MAINTENANCE = Operation(
     "ListInstanceMaintenanceEvents",
     "read instances",
     supplies=("maintenance_at", "details.maintenance_events"),
+    blind_spot="emergency repairs cannot be seen",
 )
 ATTACHMENTS = Operation(
     "ListVnicAttachments",
@@ -80,6 +86,18 @@ OPERATIONS = (
     COMPARTMENTS,
     REGIONS,
 )
+
+# What to do about a refusal, where the grant may not be the whole answer.
+ADVICE = {
+    LIST_MEMORY_CLUSTERS: (
+        f"Grant `{_MEMORY_CLUSTERS}`; `gpufleet policy` prints the whole policy. "
+        "A tenancy without Dedicated Capacity has none, and may be refused even so."
+    ),
+    HOSTS: (
+        f"Grant `{HOSTS.grant}`. If OCI still refuses, Oracle's guides grant `use`, which may allow changes. "
+        "Only a tenancy with Dedicated Capacity is shown its hosts."
+    ),
+}
 
 
 def operations_of(source: OciSource) -> tuple[Operation, ...]:

@@ -1,26 +1,23 @@
 """Finds a source's scopes, and reads each one: a compartment in a region."""
 
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
 
-from gpufleet.adapter.caller import Caller, Operation, Shared
+from gpufleet.adapter.caller import Caller, Shared
 from gpufleet.adapter.catalogue import Catalogue
-from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Reader, Session
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
 from gpufleet.clouds.oci.api import Api, Clients
 from gpufleet.clouds.oci.auth import load_profile
+from gpufleet.clouds.oci.lookups import Lookups, Round
+from gpufleet.clouds.oci.nesting import Nesting
 from gpufleet.clouds.oci.normalize import (
     COMPUTE_CLUSTER,
     KINDS,
     MEMORY_CLUSTER,
-    NETWORK,
-    Json,
-    Summary,
     is_dead,
     record_id,
 )
@@ -30,25 +27,16 @@ from gpufleet.clouds.oci.normalize.clusters import (
     group_id,
     group_record,
     holds_memory_clusters,
-    parent_of,
 )
-from gpufleet.clouds.oci.normalize.membership import InnerClusters, compartment_paths
-from gpufleet.clouds.oci.normalize.nodes import INDEXES, Index, Sightings, node_record, sightings_of
+from gpufleet.clouds.oci.normalize.membership import compartment_paths
+from gpufleet.clouds.oci.normalize.nodes import node_record
 from gpufleet.clouds.oci.permissions import (
-    ATTACHMENTS,
     COMPARTMENTS,
-    FABRICS,
-    HOSTS,
-    INSTANCES,
-    MAINTENANCE,
-    PRIVATE_IPS,
     REGIONS,
 )
 from gpufleet.clouds.oci.source import OciSource, checked_region
 from gpufleet.model.scope import Scope
-from gpufleet.support.failures import BadCredentials, CloudError, Denied, Gone, Malformed, OutOfTime
-from gpufleet.support.threads import start_each
-from gpufleet_schemas import Node
+from gpufleet.support.failures import BadCredentials, CloudError, Denied, Gone, Malformed
 
 # This compartment is Oracle's own, and no policy can open it.
 _LOCKED = "ManagedCompartmentForPaaS"
@@ -62,6 +50,7 @@ class OciSession(Session):
         self._secret = secret
         self._connections = connections
         self._clients: Clients | None = None
+        self._rounds: dict[str | None, Round] = {}
         self._lock = threading.Lock()
 
     def scopes(self, caller: Caller) -> list[Scope]:
@@ -77,7 +66,16 @@ class OciSession(Session):
         ]
 
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
-        return OciReader(Api(self._current_clients(), str(scope.region), caller), scope, caller, catalogue)
+        api = Api(self._current_clients(), str(scope.region), caller)
+        lookups = Lookups(api, caller, scope.account, self._round_of(scope, caller))
+        return OciReader(api, scope, caller, catalogue, lookups)
+
+    def _round_of(self, scope: Scope, caller: Caller) -> Round:
+        with self._lock:
+            current = self._rounds.get(scope.region)
+            if current is None or not current.admit(scope.account, caller):
+                current = self._rounds[scope.region] = Round(scope.account, caller)
+            return current
 
     def _current_clients(self) -> Clients:
         """Files are read each time, so that a rotated key or a renewed token is used at once."""
@@ -130,26 +128,30 @@ def _compartments(api: Api, source: OciSource) -> tuple[str, ...]:
 
 
 class OciReader(Reader):
-    def __init__(self, api: Api, scope: Scope, caller: Caller, catalogue: Catalogue) -> None:
+    def __init__(
+        self, api: Api, scope: Scope, caller: Caller, catalogue: Catalogue, lookups: Lookups
+    ) -> None:
         self._api = api
         self._scope = scope
         self._caller = caller
         self._catalogue = catalogue
         self._described = Shared(caller)
-        self._nesting = _Nesting(api, caller, scope.account)
-        self._lookups = _Lookups(api, caller, scope.account)
+        self._nesting = Nesting(api, caller, scope.account)
+        self._lookups = lookups
 
-    def list_clusters(self) -> list[Listed]:
-        listings = self._caller.map(lambda kind: self._api.clusters(kind, self._scope.account), KINDS)
+    def list_clusters(self) -> list[Listed | FailedListing]:
+        return [each for listing in self._caller.map(self._list, KINDS) for each in listing]
+
+    def _list(self, kind: str) -> Sequence[Listed | FailedListing]:
+        try:
+            clusters = self._nesting.listing(kind)
+        except CloudError as error:
+            return [FailedListing((kind,), KINDS[kind], error)]
         return [
             Listed(
-                record_id(resource["id"]),
-                resource.get("displayName"),
-                Summary(kind, resource),
-                is_dead(resource),
+                record_id(each.resource["id"]), each.resource.get("displayName"), each, is_dead(each.resource)
             )
-            for kind, resources in zip(KINDS, listings, strict=True)
-            for resource in resources
+            for each in clusters
         ]
 
     def selects(self, listed: Listed, source: Source) -> bool:
@@ -167,7 +169,7 @@ class OciReader(Reader):
         kind, summary = listed.raw
         with_instances = kind != COMPUTE_CLUSTER
         known_nodes = list(islice(known.nodes(listed.id), 1))  # a cluster's nodes usually share a subnet
-        if with_instances or known_nodes:  # a compute cluster often has no node of its own
+        if known_nodes or summary.get("size"):  # With no node, a refused look-up would hide nothing.
             self._lookups.start(known_nodes, with_instances=with_instances)
         fabrics = self._lookups.fabrics() if kind == MEMORY_CLUSTER else None
         members = self._nesting.members(listed.raw)
@@ -194,136 +196,3 @@ class OciReader(Reader):
         group = group_record(cluster, resource, nodes, known.group(group_id(cluster)), self._catalogue)
         dead = frozenset(record_id(member["id"]) for member in members if is_dead(member))
         return ClusterRead(cluster, [group], nodes, dead)
-
-
-class _Nesting:
-    """Gives each instance one cluster, the innermost, though the clusters around that one list it too.
-
-    An outer cluster takes a new instance only when every inner member list, read after its own, lacks it.
-    It never takes one known to be another's. Filters play no part, and in doubt the outer one is unreadable.
-    """
-
-    def __init__(self, api: Api, caller: Caller, compartment: str) -> None:
-        self._api = api
-        self._caller = caller
-        self._compartment = compartment
-        self._shared = Shared(caller)
-
-    def members(self, cluster: Summary) -> list[Json]:
-        """All that the cluster lists, read once for it and the cluster around it."""
-        return self._shared.get(cluster.resource["id"], partial(self._members_now, cluster))
-
-    def own_members(self, outer: Summary, listed: list[Json], known: Known) -> list[Json]:
-        outer_id = outer.resource["id"]
-        inside = {"compute_cluster_id": outer_id} if outer.kind == COMPUTE_CLUSTER else {}
-        clusters = self._clusters(MEMORY_CLUSTER, **inside)
-        inner = self._read(clusters, self.members)
-        kept, new = [], []
-        for instance in listed:
-            before = known.node(record_id(instance["id"]))
-            if before is None:
-                new.append(instance)
-            elif before.cluster_id == record_id(outer_id) and instance["id"] not in inner.members:
-                kept.append(instance)
-        if all(map(inner.may_own, new)):
-            return kept
-        # The shared member lists may be older than `listed`, so newcomers, which are rare, get fresh ones.
-        inner = self._read([*clusters, *self._networks_in(outer)], self._members_now)
-        new = [instance for instance in new if not inner.may_own(instance)]
-        if new and inner.unread:
-            id, error = min(inner.unread.items())
-            cause = f"its new instances may belong to {id}, which cannot be read: {error.cause}"
-            raise type(error)(cause, advice=error.advice, operation=error.operation)
-        return kept + new
-
-    def _networks_in(self, outer: Summary) -> list[Summary]:
-        listed = self._clusters(NETWORK) if outer.kind == COMPUTE_CLUSTER else []
-        live = [network for network in listed if not is_dead(network.resource)]
-        described = self._caller.map(lambda network: self._api.described(*network), live)
-        return [
-            Summary(NETWORK, resource)
-            for resource in described
-            if parent_of(resource) == outer.resource["id"]
-        ]
-
-    def _read(self, clusters: list[Summary], members_of: Callable[[Summary], list[Json]]) -> InnerClusters:
-        futures = start_each(
-            lambda c: [] if is_dead(c.resource) else members_of(c), clusters, self._caller.concurrency
-        )
-        # Half the time left, so that a list that hangs does not take the outer cluster with it.
-        wait(futures, self._caller.remaining / 2)
-        inner = InnerClusters()
-        for cluster, future in zip(clusters, futures, strict=True):
-            error = future.exception() if future.done() else OutOfTime("no answer came in time")
-            if isinstance(error, CloudError):
-                future.cancel()
-                inner.unread[cluster.resource["id"]] = error
-            else:
-                inner.members.update(member["id"] for member in future.result())
-                inner.read.add(cluster.resource["id"])
-        return inner
-
-    def _clusters(self, kind: str, **filters: str) -> list[Summary]:
-        return [
-            Summary(kind, resource) for resource in self._api.clusters(kind, self._compartment, **filters)
-        ]
-
-    def _members_now(self, cluster: Summary) -> list[Json]:
-        return self._api.members(cluster.kind, cluster.resource["id"], self._compartment)
-
-
-class _Lookups:
-    """The optional listings that fill in nodes and clusters. Each is made once per read, never per node."""
-
-    def __init__(self, api: Api, caller: Caller, compartment: str) -> None:
-        self._api = api
-        self._caller = caller
-        self._compartment = compartment
-        self._shared = Shared(caller)
-
-    def start(self, known: list[Node], *, with_instances: bool) -> None:
-        """Begin what the members will most likely need, so that it overlaps their listing."""
-        for subnet in {getattr(node.details, "subnet_id", None) for node in known} - {None}:
-            self._start(PRIVATE_IPS, subnet_id=subnet)
-        self._start_in(self._compartment, with_instances)
-        self._hosts()
-
-    def fabrics(self) -> Future[Index | None]:
-        return self._start(FABRICS, compartment_id=self._api.tenancy)
-
-    def sightings(self, members: list[Json], *, with_instances: bool) -> list[Sightings]:
-        """What the listings say of each member. Without `with_instances`, members are whole instances."""
-        homes = [member.get("compartmentId") or self._compartment for member in members]
-        started = {home: self._start_in(home, with_instances) for home in set(homes)}
-        attached = {home: self._caller.result(futures[ATTACHMENTS]) for home, futures in started.items()}
-        vnics = [(attached[home] or {}).get(m["id"]) for m, home in zip(members, homes, strict=True)]
-        subnets = self._subnets(vnic.get("subnetId") for vnic in vnics if vnic)
-        hosts = self._caller.result(self._hosts())
-        found = {
-            home: {HOSTS: hosts}
-            | {operation: self._caller.result(future) for operation, future in futures.items()}
-            for home, futures in started.items()
-        }
-        return [
-            sightings_of(member, found[home], vnic, subnets)
-            for member, home, vnic in zip(members, homes, vnics, strict=True)
-        ]
-
-    def _subnets(self, ids: Iterable[str | None]) -> dict[str, Index | None]:
-        started = {id: self._start(PRIVATE_IPS, subnet_id=id) for id in set(ids) if id}
-        return {id: self._caller.result(future) for id, future in started.items()}
-
-    def _start_in(self, compartment: str, with_instances: bool) -> dict[Operation, Future[Index | None]]:
-        wanted = (ATTACHMENTS, INSTANCES, MAINTENANCE) if with_instances else (ATTACHMENTS, MAINTENANCE)
-        return {operation: self._start(operation, compartment_id=compartment) for operation in wanted}
-
-    def _hosts(self) -> Future[Index | None]:
-        return self._start(HOSTS, compartment_id=self._api.tenancy, compute_host_in_subtree=True)
-
-    def _start(self, operation: Operation, **arguments: Any) -> Future[Index | None]:
-        def fetch() -> Index | None:
-            return self._caller.optional(
-                operation, lambda: INDEXES[operation](self._api.listing(operation, **arguments))
-            )
-
-        return self._shared.start((operation.name, *arguments.values()), fetch)

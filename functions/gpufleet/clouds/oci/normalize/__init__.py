@@ -7,7 +7,12 @@ Json = dict[str, Any]
 MEMORY_CLUSTER = "gpu_memory_cluster"
 COMPUTE_CLUSTER = "compute_cluster"
 NETWORK = "cluster_network"
-KINDS = (MEMORY_CLUSTER, COMPUTE_CLUSTER, NETWORK)
+KINDS = {
+    MEMORY_CLUSTER: "GPU memory clusters",
+    COMPUTE_CLUSTER: "compute clusters",
+    NETWORK: "cluster networks",
+}
+"""Each has a listing of its own, which a person knows by these words."""
 
 
 class Summary(NamedTuple):

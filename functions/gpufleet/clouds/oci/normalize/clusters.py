@@ -17,7 +17,7 @@ from gpufleet.clouds.oci.normalize import (
     state_of,
 )
 from gpufleet.clouds.oci.normalize.nodes import GROUP
-from gpufleet.clouds.oci.permissions import FABRICS, INSTANCES
+from gpufleet.clouds.oci.permissions import FABRICS, HOSTS, INSTANCES
 from gpufleet.model.scope import Scope
 from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
@@ -107,8 +107,12 @@ def group_record(
     # Only members name a shape. The last one holds for as long as the group launches the same machines.
     alike = if_same(known, "details.instance_configuration_id", details.instance_configuration_id)
     shape = shared_or_last(nodes, alike, "machine_type")
-    count = shared_or_last(described, if_same(alike, "machine_type", shape), "gpus_per_node")
-    purchase_option = shared_or_last(described, alike, "purchase_option")
+    same_shape = if_same(alike, "machine_type", shape)
+    count = shared_or_last(described, same_shape, "gpus_per_node")
+    # A node that is launching may have no host yet, and so not be known for Dedicated Capacity.
+    placed = [node for node in described if node.state != "provisioning"] or described
+    purchase_option = shared_or_last(placed, alike, "purchase_option")
+    may_be_dedicated = purchase_option == "on_demand" and all(HOSTS.name in node.pending for node in placed)
     gpus = catalogue.gpus(shape, count if shape else None)
     return Group(
         id=group_id(cluster),
@@ -116,15 +120,18 @@ def group_record(
         account=cluster.account,
         region=cluster.region,
         name=GROUP,
-        pending=pending_if(bool(nodes) and not described and not purchase_option, INSTANCES),
+        pending=pending_if(bool(placed) and may_be_dedicated, HOSTS)
+        + pending_if(bool(nodes) and not described and not purchase_option, INSTANCES),
         cluster_id=cluster.id,
         cluster_name=cluster.name,
         state=only(_STATES.get(state_of(pool), "unknown") for pool in pools),
         role="compute",
         machine_type=shape,
-        gpu_model=gpus["gpu_model"],
+        gpu_model=gpus["gpu_model"]
+        or (shared_or_last(described, same_shape, "gpu_model") if shape else None),
         gpus_per_node=gpus["gpu_count"],
-        desired_nodes=_desired(resource, details),
+        desired_nodes=_desired(resource, nodes),
+        max_nodes=_ceiling(details),
         purchase_option=purchase_option,
         details=details,
     )
@@ -167,12 +174,18 @@ def filter_fields(kind: str, resource: Json) -> dict[str, Any]:
     }
 
 
-def _desired(resource: Json, scale: OciGroup) -> int | None:
+def _desired(resource: Json, nodes: Sequence[Node]) -> int | None:
+    size: int | None = resource.get("size")
+    if size is None:
+        return _pool_size(resource)
+    # A GPU memory cluster is shrunk by terminating instances, which its size may count until they are gone.
+    staying = sum(node.state != "terminating" for node in nodes)
+    return min(size, staying) if staying < len(nodes) else size
+
+
+def _ceiling(scale: OciGroup) -> int | None:
     # A target of 0 that nothing may shrink to is one that was never set.
-    if scale.target_size or (scale.target_size == 0 and scale.is_downsize_enabled):
-        return scale.target_size
-    size: int | None = resource.get("size", _pool_size(resource))
-    return size
+    return scale.target_size if scale.target_size or scale.is_downsize_enabled else None
 
 
 def _pool_size(resource: Json) -> int | None:

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.last_known import keep_supplied
-from gpufleet.clouds.oci.normalize import Json, flat_tags, labels_of, native_state, record_id, state_of
+from gpufleet.clouds.oci.normalize import (
+    MEMORY_CLUSTER,
+    Json,
+    flat_tags,
+    labels_of,
+    native_state,
+    record_id,
+    state_of,
+)
+from gpufleet.clouds.oci.normalize.health import condition
 from gpufleet.clouds.oci.permissions import ATTACHMENTS, FABRICS, HOSTS, INSTANCES, MAINTENANCE, PRIVATE_IPS
 from gpufleet_schemas import Cluster, Node
 from gpufleet_schemas.details.oci import OciHost, OciMaintenanceEvent, OciNode
@@ -113,7 +122,7 @@ def sightings_of(
 def node_record(
     seen: Sightings, cluster: Cluster, fabric_id: str | None, known: Node | None, catalogue: Catalogue
 ) -> Node:
-    member, instance = seen.member, seen.instance
+    member, instance, details = seen.member, seen.instance, _details(seen)
     shape = member.get("instanceShape") or member.get("shape")
     node = Node(
         id=record_id(member["id"]),
@@ -127,23 +136,29 @@ def node_record(
         role="compute",
         instance_id=member["id"],
         zone=member.get("availabilityDomain"),
-        state=_STATES.get(state_of(member), "unknown"),
+        state=_lifecycle_state(member, known),
         native_state=native_state(member),
         machine_type=shape,
-        **catalogue.gpus(shape, (instance.get("shapeConfig") or {}).get("gpus")),
+        **catalogue.gpus(shape, (instance.get("shapeConfig") or {}).get("gpus"), details.gpu_description),
         hostname=seen.address.get("hostnameLabel"),
         private_ip=seen.address.get("ipAddress"),
-        purchase_option=_purchase_option(instance),
         image_id=instance.get("imageId"),
         fabric_id=seen.host.get("gpuMemoryFabricId"),
         physical_host_id=seen.host.get("id"),
         labels=labels_of(instance),
         launched_at=member.get("timeCreated"),
-        details=_details(seen),
+        details=details,
     )
     for operation in (*seen.unanswered, *_skipped(seen, known)):
         node = keep_supplied(node, known, operation)
-    return _concluded(node, fabric_id)
+    return _concluded(node, instance, cluster, fabric_id)
+
+
+def _lifecycle_state(member: Json, known: Node | None) -> str:
+    # STARTING ends a launch, but also a reboot, and a ready node that is provisioning again counts as lost.
+    if state_of(member) == "STARTING" and known and known.state != "provisioning":
+        return "stopped"
+    return _STATES.get(state_of(member), "unknown")
 
 
 def _skipped(seen: Sightings, known: Node | None) -> list[Operation]:
@@ -156,19 +171,13 @@ def _skipped(seen: Sightings, known: Node | None) -> list[Operation]:
     return lost
 
 
-def _concluded(node: Node, fabric_id: str | None) -> Node:
+def _concluded(node: Node, instance: Json, cluster: Cluster, fabric_id: str | None) -> Node:
     """Works from the record's details, which are the last known ones where a call did not answer."""
     details = node.details
     assert isinstance(details, OciNode)
-    state, reason = node.state, None
-    disruptive = [e for e in details.maintenance_events if e.action != "NONE"]
-    under_way = next((e for e in disruptive if e.state in ("STARTED", "PROCESSING")), None)
-    # Maintenance comes first: a host may well look unhealthy while its firmware is replaced.
-    if under_way and state not in ("terminating", "unknown"):
-        state, reason = "maintenance", f"Maintenance is under way: {under_way.reason or 'no reason given'}"
-    elif state == "ready" and details.host and details.host.health == "UNHEALTHY":
-        impact = ", with impacted components" if details.host.has_impacted_components else ""
-        state, reason = "failed", f"OCI reports its host unhealthy{impact}"
+    state, reason = condition(node, details)
+    # Only Dedicated Capacity has GPU memory clusters, or shows a tenancy its hosts.
+    is_dedicated = cluster.kind == MEMORY_CLUSTER or details.host is not None
     due = [details.reboot_due_at, *(event.window_starts_at for event in details.maintenance_events)]
     return node.model_copy(
         update={
@@ -176,16 +185,15 @@ def _concluded(node: Node, fabric_id: str | None) -> Node:
             "state_reason": reason,
             "maintenance_at": min(filter(None, due), default=None),
             "fabric_id": fabric_id or node.fabric_id,
+            "purchase_option": _purchase_option(instance, is_dedicated) if instance else node.purchase_option,
         }
     )
 
 
-def _purchase_option(instance: Json) -> str | None:
+def _purchase_option(instance: Json, is_dedicated: bool) -> str:
     if instance.get("preemptibleInstanceConfig"):
         return "spot"
-    if instance.get("capacityReservationId"):
-        return "reserved"
-    return "on_demand" if instance else None
+    return "reserved" if is_dedicated or instance.get("capacityReservationId") else "on_demand"
 
 
 def _details(seen: Sightings) -> OciNode:
