@@ -27,6 +27,11 @@ STORIES = {
     "it starts after a stop": (["a b", "a:stopped b", "a:provisioning b", "a b"], []),
     "it is stopped, and soon gone": (["a b", "a:stopped b", "b"], ["inferred a at 15, open"]),
     "it is stopped, and deleted later": (["a b", *["a:stopped b"] * 4, "b"], []),
+    "it is stopped, and soon another machine": (
+        ["a b", "a:stopped b", "a@x b"],
+        ["inferred a at 10, repaired in 5 by a@x"],
+    ),
+    "it is stopped, and another machine later": (["a b", *["a:stopped b"] * 4, "a@x b"], []),
     "its cluster is still being created": (["a b|2 provisioning", "b|2 provisioning"], []),
     "the successor is ready before it leaves": (
         ["a b", "a:failed b", "a:failed b x:provisioning", "a:failed b x", "a:failed b x", "b x"],

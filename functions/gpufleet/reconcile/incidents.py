@@ -97,7 +97,8 @@ def _own_signals(track: Track, groups: Groups, run: Run) -> Iterator[Signal]:
     before, after = track.before, track.after
     if before and after:
         is_lasting = groups.expect_to_last(before)
-        if track.story.replaces and is_lasting and not track.is_planned:
+        is_unplanned = not track.is_planned or _was_shutting_down(track, run.time)
+        if track.story.replaces and is_lasting and is_unplanned:
             yield Signal.IS_REPLACED
         elif _turns_failed(track, groups):
             yield Signal.FAILS
@@ -126,6 +127,11 @@ def _drops_out(before: Packed[Node], after: Packed[Node], run: Run) -> bool:
     return is_not_found or (before.state, after.state) == ("ready", "provisioning")
 
 
+def _was_shutting_down(track: Track, now: datetime) -> bool:
+    was_stopped = track.before is not None and track.before.state == "stopped"
+    return was_stopped and track.since is not None and now - track.since <= _LONGEST_SHUTDOWN
+
+
 def _turns_failed(track: Track, groups: Groups) -> bool:
     return Difference(track.before, track.after).turns_failed and not groups.is_ending(group_of(track.node))
 
@@ -136,7 +142,7 @@ def _missed(tracks: Mapping[str, Track], groups: Groups, now: datetime) -> Itera
     for id, track in tracks.items():
         if track.is_leaving and track.since and not track.open and groups.expect_to_last(track.node):
             was_stopped = track.before and track.before.state == "stopped"
-            if not (was_stopped and now - track.since > _LONGEST_SHUTDOWN):
+            if not was_stopped or _was_shutting_down(track, now):
                 leaving[group_of(track.node)].append((track.since, id))
     vacancies = _vacancies(tracks)
     # A node that came in this very sync is a successor, and no sign that the group had enough.
