@@ -14,7 +14,7 @@ from googleapiclient.discovery import build
 PROJECT, REGION = "simulated-project", "us-central1"
 VM_FIELDS = (
     "nextPageToken,items(id,name,status,machineType,creationTimestamp,labels,guestAccelerators,"
-    "networkInterfaces/networkIP,scheduling,resourceStatus)"
+    "lastStartTimestamp,lastStopTimestamp,networkInterfaces/networkIP,scheduling,resourceStatus)"
 )
 
 

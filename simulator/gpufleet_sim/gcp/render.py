@@ -2,7 +2,7 @@
 
 Traits read here:
 - cluster: `zone`; `json`, merged over the cluster.
-- group: `max_dynamic`; `reservation`, merged over its reservation.
+- group: `max_dynamic`; `reservation`, merged over its reservation; `has_reservation`.
 - node: `vm_name`; `vm` and `slot`, merged over its VM and its entry in the nodes API; `busy`.
 
 In what is merged, None removes a key. A node whose `instance_id` is None is a slot with no VM.
@@ -208,6 +208,7 @@ def vm_json(placed: Placed) -> Json:
         "status": _STATES.get(node.state, (node.state.upper(),))[0],
         "machineType": f"{zone}/machineTypes/{group.machine_type}",
         "creationTimestamp": _compute_time(node.launched_at),
+        "lastStartTimestamp": _compute_time(node.launched_at),
         "labels": node.labels,
         "guestAccelerators": _accelerators(group, f"{zone}/acceleratorTypes/"),
         "networkInterfaces": [{"name": "nic0", "networkIP": node.private_ip}],

@@ -37,6 +37,16 @@ def project_number(project: str) -> str:
     return str(crc32(project.encode()))
 
 
+def _explained_refusal(message: str, reason: str, consumer: str | None) -> Reply:
+    info = {
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": reason,
+        "metadata": {"service": "hypercomputecluster.googleapis.com", "consumer": f"projects/{consumer}"},
+    }
+    error = {"code": 403, "message": message, "status": "PERMISSION_DENIED", "details": [info]}
+    return Reply({"error": error}, 403)
+
+
 class GcpServer(HttpServer, SimCloud):
     cloud = "gcp"
     habits = _USUAL
@@ -51,6 +61,8 @@ class GcpServer(HttpServer, SimCloud):
         """The parent of `folders/N`, or of a project id. The world's projects default to the organisation."""
         self.disabled: dict[str, str] = {}
         """Projects that answer "API disabled", each with the project that the error blames."""
+        self.closed_quota_projects: set[str] = set()
+        """Those in which the caller lacks `serviceusage.services.use`."""
         self.other_vms: dict[str, list[Json]] = {}
         """By zone, VMs that belong to no cluster."""
         self.machine_types: dict[str, Json] = {}
@@ -116,21 +128,16 @@ class GcpServer(HttpServer, SimCloud):
         self.admit(call, cluster)
         if not (principal := self.tokens.principal(request)):
             raise Interrupt(self.refusal("unauthenticated", call))
-        self.callers[principal, request.headers.get("X-Goog-User-Project")] += 1
+        quota_project = request.headers.get("X-Goog-User-Project")
+        self.callers[principal, quota_project] += 1
+        if quota_project in self.closed_quota_projects:
+            message = f"Caller does not have required permission to use project {quota_project}."
+            raise Interrupt(_explained_refusal(message, "USER_PROJECT_DENIED", quota_project))
         if call in self.replies:
             raise Interrupt(self.replies[call])
         if project in self.disabled:
             number = project_number(self.disabled[project])
-            info = {
-                "@type": "type.googleapis.com/google.rpc.ErrorInfo",
-                "reason": "SERVICE_DISABLED",
-                "metadata": {
-                    "service": "hypercomputecluster.googleapis.com",
-                    "consumer": f"projects/{number}",
-                },
-            }
-            error = {"code": 403, "message": "The API is disabled.", "status": "PERMISSION_DENIED"}
-            raise Interrupt(Reply({"error": error | {"details": [info]}}, 403))
+            raise Interrupt(_explained_refusal("The API is disabled.", "SERVICE_DISABLED", number))
 
     def _page(self, request: Request, key: str, items: Sequence[T], to_json: Callable[[T], Json]) -> Json:
         size = min(500, int(request.query.get("maxResults") or request.query.get("pageSize") or 500))
@@ -183,7 +190,8 @@ class GcpServer(HttpServer, SimCloud):
         self._enter("GetReservation", request)
         for cluster in self._clusters(project, zone):
             for group in cluster.groups:
-                if request.path.endswith(render.reservation_path(cluster, group)):
+                exists = group.traits.get("has_reservation", True)
+                if exists and request.path.endswith(render.reservation_path(cluster, group)):
                     return render.reservation_json(cluster, group)
         raise Interrupt(self.refusal("gone", "GetReservation"))
 

@@ -5,7 +5,7 @@ import pytest
 
 from gpufleet.clouds.gcp import CLOUD
 from gpufleet.clouds.gcp.auth import credentials_of
-from gpufleet.support.failures import BadCredentials, Malformed, Unavailable
+from gpufleet.support.failures import BadCredentials, Denied, Malformed, Unavailable
 from gpufleet_sim.gcp.tokens import PROVIDER, REFRESH_TOKEN, SERVICE_ACCOUNT, service_account_key
 from gpufleet_sim.world import CANARY
 
@@ -112,6 +112,13 @@ def test_a_users_default_credentials_send_their_quota_project(google, watch, def
     default_credentials(USER | {"quota_project_id": "billing"})
     watch(None).read_all()
     assert set(google.callers) == {("user", "billing")}
+
+
+def test_a_closed_quota_project_is_not_blamed_on_the_role(google, watch, default_credentials):
+    default_credentials(USER | {"quota_project_id": "billing"})
+    google.closed_quota_projects.add("billing")
+    with pytest.raises(Denied, match=r"project billing.*Grant `serviceusage\.services\.use`"):
+        watch(None).read_all()
 
 
 def test_default_credentials_may_impersonate_a_service_account(google, watch, default_credentials):

@@ -94,6 +94,12 @@ def test_a_nodes_console_page_is_its_vms(watcher, train):
     )
 
 
+def test_a_cluster_has_its_own_console_page(watcher, train):
+    assert CLOUD.console_url(watcher.scopes()[0], watcher.read().cluster, None).endswith(
+        "/cluster-director/clusters/details/us-central1/train/overview?project=simulated-project"
+    )
+
+
 def test_loading_the_declarations_imports_no_client_library():
     code = "import sys, gpufleet.clouds.gcp; print({'requests', 'google.auth', 'boto3'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -47,6 +47,8 @@ class Gcp(Cloud[GcpSource]):
         if node and node.zone and node.name:
             zone, name = quote(node.zone, safe=""), quote(node.name, safe="")
             page = f"compute/instancesDetail/zones/{zone}/instances/{name}"
+        elif cluster and cluster.region and cluster.name:
+            page += f"/details/{quote(cluster.region, safe='')}/{quote(cluster.name, safe='')}/overview"
         return f"{_CONSOLE}/{page}?{urlencode({'project': scope.account})}"
 
 

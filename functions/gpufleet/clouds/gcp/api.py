@@ -36,6 +36,7 @@ _GOOGLE_URL = re.compile(r"https://([a-z0-9.-]+\.googleapis|accounts\.google)\.c
 # An allow-list, so that instance metadata never leaves Google. `warning` is how a partial page shows.
 _VM_FIELDS = (
     "nextPageToken,warning,items(id,name,hostname,status,statusMessage,machineType,creationTimestamp,labels,"
+    "lastStartTimestamp,lastStopTimestamp,"
     "guestAccelerators,networkInterfaces/networkIP,scheduling(provisioningModel,preemptible),"
     "resourceStatus(physicalHostTopology,upcomingMaintenance,scheduling,reservationConsumptionInfo))"
 )
@@ -209,6 +210,12 @@ def _error_of(response: Response) -> CloudError:
         return Throttled(cause)
     if reasons & _DISABLED:
         return _disabled(cause, notes)
+    if "USER_PROJECT_DENIED" in reasons:
+        return Denied(
+            cause,
+            advice="Grant `serviceusage.services.use` on the credentials' quota project, "
+            "or choose another with `gcloud auth application-default set-quota-project`.",
+        )
     return error_for_status(status, cause, {404: NotFound, 501: NotFound})
 
 

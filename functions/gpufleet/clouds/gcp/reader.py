@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
@@ -14,6 +14,7 @@ from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
 from gpufleet.adapter.last_known import Known, if_same, keep_supplied, last_value
 from gpufleet.clouds.gcp.api import Api, ApiDisabled, NotFound, Transport
 from gpufleet.clouds.gcp.normalize import last
+from gpufleet.clouds.gcp.normalize.capacity import AWAITING_CAPACITY, Booking, awaits_first_capacity
 from gpufleet.clouds.gcp.normalize.clusters import (
     NODES_API,
     GroupSpec,
@@ -91,9 +92,13 @@ class GcpReader(Reader):
         if raw.get("reconciling"):
             state = reconciling_state(self._running_verb(name), before.state if before else None, nodes)
             cluster = cluster.model_copy(update={"state": state})
+        groups = list(self._groups(cluster, specs.values(), nodes, known))
+        present_and_past = chain(nodes, known_nodes.values())
+        if cluster.state != "terminating" and awaits_first_capacity(groups, present_and_past, before):
+            cluster = cluster.model_copy(update={"state": "provisioning", "state_reason": AWAITING_CAPACITY})
         idle = (vm for vm, slot in (slots or {}).items() if slot.details.state == "UNPROVISIONED")
         dead = frozenset(node_id(cluster.id, vm) for vm in idle if vm not in members)
-        return ClusterRead(cluster, self._groups(cluster, specs.values(), nodes, known), nodes, dead)
+        return ClusterRead(cluster, [group for group, _ in groups], nodes, dead)
 
     def _optional(
         self, operation: Operation, fetch: Callable[[], T], normal: tuple[type[Denied], ...]
@@ -163,21 +168,29 @@ class GcpReader(Reader):
 
     def _groups(
         self, cluster: Cluster, specs: Iterable[GroupSpec], nodes: list[Node], known: Known
-    ) -> list[Group]:
+    ) -> Iterator[tuple[Group, Booking]]:
         by_group = defaultdict(list)
         for node in nodes:
             by_group[node.group].append(node)
-        groups = []
         for spec in specs:
             before = known.group(f"{cluster.id}/{spec.name}")
-            same = if_same(before, "details.reservation_name", spec.details.reservation_name)
-            reservation = last_value(same, "details.reservation")
-            if started := self._start_reservation(spec):
-                # An expired reservation is not found, and one shared by another project is often denied.
-                normal = (NotFound,) if reservation else (Denied,)
-                reservation = self._optional(GET_RESERVATION, started.result, normal) or reservation
-            groups.append(to_group(cluster, spec, by_group[spec.name], reservation, before, self._catalogue))
-        return groups
+            booking = self._booking(spec, before)
+            yield to_group(cluster, spec, by_group[spec.name], booking, before, self._catalogue), booking
+
+    def _booking(self, spec: GroupSpec, before: Group | None) -> Booking:
+        if not (started := self._start_reservation(spec)):
+            return Booking()
+        same = if_same(before, "details.reservation_name", spec.details.reservation_name)
+        last_read = last_value(same, "details.reservation")
+
+        def fetch() -> Booking:
+            try:
+                return Booking(started.result(), exists=True)
+            except NotFound:  # It has expired, or has yet to be made.
+                return Booking(last_read, exists=False)
+
+        # One that another project shares is often denied from the start.
+        return self._optional(GET_RESERVATION, fetch, () if last_read else (Denied,)) or Booking(last_read)
 
 
 class _Project(NamedTuple):

@@ -8,6 +8,9 @@ from pydantic.alias_generators import to_snake
 
 Json = dict[str, Any]
 
+SHUTTING_DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING")
+"""The statuses that come before both a VM's stop and its deletion."""
+
 
 def last(path: str | None) -> str:
     """The name at the end of a resource path or URL."""

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from hashlib import sha256
 
 from gpufleet.adapter.catalogue import Catalogue
-from gpufleet.adapter.last_known import if_same, pending_if, shared_or_last
-from gpufleet.clouds.gcp.normalize import Json, accelerators, digest, last, snake_keys, zone_in
+from gpufleet.adapter.last_known import if_same, last_value, pending_if, shared_or_last
+from gpufleet.clouds.gcp.normalize import SHUTTING_DOWN, Json, accelerators, digest, last, snake_keys, zone_in
+from gpufleet.clouds.gcp.normalize.capacity import Booking, end_of_run, has_lost_its_reservation
 from gpufleet.clouds.gcp.permissions import GET_RESERVATION, LIST_NODES
 from gpufleet.model.scope import Scope
 from gpufleet.support.values import only
@@ -115,11 +116,15 @@ def reconciling_state(verb: str | None, last_state: str | None, nodes: Sequence[
         return _STATES_BY_VERB.get(verb, "updating")
     if last_state in ("provisioning", "terminating"):
         return last_state
-    if nodes and all(node.state == "terminating" for node in nodes):
+    if nodes and all(map(_may_be_leaving, nodes)):
         return "terminating"
     if last_state is None and all(node.state == "provisioning" for node in nodes):
         return "provisioning"
     return "updating"
+
+
+def _may_be_leaving(node: Node) -> bool:
+    return node.state == "terminating" or last_value(node, "details.vm_status") in SHUTTING_DOWN
 
 
 def group_specs(raw: Json) -> dict[str, GroupSpec]:
@@ -192,10 +197,11 @@ def to_group(
     cluster: Cluster,
     spec: GroupSpec,
     nodes: Sequence[Node],
-    reservation: GcpReservation | None,
+    booking: Booking,
     known: Group | None,
     catalogue: Catalogue,
 ) -> Group:
+    reservation = booking.reservation
     reserved = reservation or GcpReservation()
     # Dynamic nodes come and go with jobs. What was learned from them stays, unless a reservation tells.
     learned = None if reserved.machine_type else if_same(known, "purchase_option", spec.purchase_option)
@@ -207,6 +213,9 @@ def to_group(
     same_type = if_same(known, "machine_type", machine_type)
     if count is None and (nodes or same_type):
         model, count = shared_or_last(nodes, same_type, "gpu_model", "gpus_per_node") or (None, None)
+    ends_at = reserved.delete_at_time
+    if spec.purchase_option == "flex_start" or (spec.purchase_option == "reserved" and not reservation):
+        ends_at = end_of_run(spec.desired, nodes, learned)
     return Group(
         id=f"{cluster.id}/{spec.name}",
         cloud="gcp",
@@ -216,6 +225,7 @@ def to_group(
         pending=pending_if(bool(spec.details.reservation_name) and not reservation, GET_RESERVATION),
         cluster_id=cluster.id,
         cluster_name=cluster.name,
+        state="terminating" if has_lost_its_reservation(booking, spec.desired, nodes, known) else None,
         role=spec.role,
         machine_type=machine_type,
         gpu_model=model,
@@ -223,6 +233,6 @@ def to_group(
         desired_nodes=spec.desired,
         max_nodes=spec.max_nodes,
         purchase_option=spec.purchase_option,
-        capacity_ends_at=reserved.delete_at_time,
+        capacity_ends_at=ends_at,
         details=spec.details.model_copy(update={"reservation": reservation}),
     )

@@ -5,13 +5,22 @@ Both are cut down as each page arrives, since a large zone's raw JSON would take
 
 import re
 from collections.abc import Iterable
+from datetime import datetime
 from functools import lru_cache
 from sys import intern
 from typing import NamedTuple
 
 from gpufleet.adapter.catalogue import Catalogue, Gpus
 from gpufleet.adapter.last_known import if_same, last_value, pending_if
-from gpufleet.clouds.gcp.normalize import Json, accelerators, last, number_of, snake_keys, zone_in
+from gpufleet.clouds.gcp.normalize import (
+    SHUTTING_DOWN,
+    Json,
+    accelerators,
+    last,
+    number_of,
+    snake_keys,
+    zone_in,
+)
 from gpufleet.clouds.gcp.normalize.clusters import GroupSpec
 from gpufleet.clouds.gcp.permissions import LIST_NODES
 from gpufleet_schemas import Cluster, Node
@@ -27,7 +36,8 @@ _VM_STATES = {
     **dict.fromkeys(("PENDING", "PROVISIONING", "STAGING"), "provisioning"),
     "RUNNING": "ready",
     "REPAIRING": "failed",
-    **dict.fromkeys(("PENDING_STOP", "STOPPING", "DEPROVISIONING"), "terminating"),
+    # If it turns out to be a deletion, the core reads a node that was stopped only briefly as lost.
+    **dict.fromkeys(SHUTTING_DOWN, "stopped"),
     # TERMINATED is a stopped VM that still exists.
     **dict.fromkeys(("SUSPENDING", "SUSPENDED", "STOPPED", "TERMINATED"), "stopped"),
 }
@@ -50,8 +60,12 @@ _SLURM_STATES = {
 _KEPT_FLAGS = {*_SLURM_STATES, "NOT_RESPONDING", "REBOOT_REQUESTED"}
 # Some of these differ only in whether a job is still running.
 _SAME_FLAG = {"DRAINING": "DRAIN", "DRAINED": "DRAIN", "FAILING": "FAIL", "MAINT": "MAINTENANCE"}
-_DRAINED_FOR_A_FAULT = re.compile(r"(pro|epi)log (error|fail)|health.?check|kill task failed|\bxid\b", re.I)
-_RECLAIMED = re.compile(r"preempt|instance stopped", re.I)
+# The words in capitals are Cluster Toolkit's; a person's "performance test" is no fault.
+_DRAINED_FOR_A_FAULT = re.compile(
+    r"(?i:(pro|epi)log (error|fail)|health.?check|kill task failed|\bxid\b)|\b(SDC|PERFORMANCE)\b"
+)
+_PREEMPTED = re.compile(r"preempt", re.I)
+_WAS_STOPPED = re.compile(r"instance stopped", re.I)
 
 # Most nodes have these in common, so they share one object.
 _topology = lru_cache(4096)(GcpTopology)
@@ -74,6 +88,7 @@ class Vm(NamedTuple):
     labels: dict[str, str]
     created_at: str | None
     ends_at: str | None
+    stopped_since_start: bool
     host: str | None
     topology: GcpTopology | None
     maintenance_at: str | None
@@ -114,6 +129,7 @@ def to_vm(zone: str, raw: Json) -> Vm:
         labels=raw.get("labels", {}),
         created_at=raw.get("creationTimestamp"),
         ends_at=status.get("scheduling", {}).get("terminationTimestamp"),
+        stopped_since_start=_stopped_since_start(raw),
         host=place.get("host"),
         topology=_topology(cluster=place.get("cluster"), block=place.get("block"), subblock=subblock)
         if place
@@ -121,6 +137,11 @@ def to_vm(zone: str, raw: Json) -> Vm:
         maintenance_at=upcoming.get("windowStartTime"),
         maintenance=GcpMaintenance.model_validate(snake_keys(upcoming)) if upcoming else None,
     )
+
+
+def _stopped_since_start(raw: Json) -> bool:
+    stop, start = raw.get("lastStopTimestamp"), raw.get("lastStartTimestamp")
+    return bool(stop and start and datetime.fromisoformat(stop) > datetime.fromisoformat(start))
 
 
 def to_slot(raw: Json) -> Slot:
@@ -172,10 +193,17 @@ def to_node(
     cluster: Cluster, group: GroupSpec, vm: Vm, listed: Slot | None, gpus: Gpus, known: Node | None
 ) -> Node:
     """`listed` is the VM's entry in the nodes API. Without one, its last entry holds for the same machine."""
-    slot = listed.details if listed else last_value(if_same(known, "instance_id", vm.id), "details.slot")
+    known = if_same(known, "instance_id", vm.id)
+    slot = listed.details if listed else last_value(known, "details.slot")
     purchase_option = _purchase_option(vm, group)
+    notice = vm.maintenance or _lasting_notice(vm, slot, known)
     reclaimable = purchase_option in ("spot", "flex_start")
-    verdict = _node_state(vm, slot, reclaimable)
+    verdict = _node_state(vm, slot, notice, reclaimable)
+    if vm.status in SHUTTING_DOWN and verdict[:2] == ("stopped", vm.status):
+        if reclaimable or _is_being_given_up(group, vm.name, slot):
+            verdict = verdict._replace(state="terminating")
+    elif verdict.state == "provisioning" and _was_stopped_unseen(vm, verdict, known):
+        verdict = verdict._replace(state="maintenance")
     return Node(
         id=node_id(cluster.id, vm.name),
         cloud="gcp",
@@ -209,7 +237,7 @@ def to_node(
             reservation=vm.reservation,
             termination_time=vm.ends_at,
             topology=vm.topology,
-            maintenance=vm.maintenance,
+            maintenance=notice,
             slot=slot,
         ),
     )
@@ -221,33 +249,74 @@ def _purchase_option(vm: Vm, group: GroupSpec) -> str | None:
     return group.purchase_option or own if own in (None, "on_demand") else own
 
 
-def _is_dynamic(group: GroupSpec, vm_name: str) -> bool:
+def _is_beyond_static(group: GroupSpec, vm_name: str) -> bool:
     """Slurm numbers a nodeset's static nodes first, from 0."""
-    return bool(group.details.max_dynamic_node_count) and (number_of(vm_name) or 0) >= (group.desired or 0)
+    return (
+        group.role == "compute" and group.desired is not None and (number_of(vm_name) or 0) >= group.desired
+    )
 
 
-def _node_state(machine: Vm, slot: GcpSlot | None, reclaimable: bool) -> Verdict:
-    """One state from what the VM, the nodes API and Slurm each say."""
-    maintenance = machine.maintenance
+def _is_dynamic(group: GroupSpec, vm_name: str) -> bool:
+    return bool(group.details.max_dynamic_node_count) and _is_beyond_static(group, vm_name)
+
+
+def _is_being_given_up(group: GroupSpec, vm_name: str, slot: GcpSlot | None) -> bool:
+    return _is_beyond_static(group, vm_name) or (slot is not None and "POWERING_DOWN" in slot.slurm_flags)
+
+
+def _is_fault(notice: GcpMaintenance) -> bool:
+    return any(reason.startswith("FAILURE_") for reason in notice.maintenance_reasons)
+
+
+def _is_in_repair_or_starting(vm: Vm, slot: GcpSlot | None) -> bool:
+    return vm.status in ("REPAIRING", "PROVISIONING", "STAGING") or bool(slot and slot.state == "REPAIRING")
+
+
+def _lasting_notice(vm: Vm, slot: GcpSlot | None, known: Node | None) -> GcpMaintenance | None:
+    """A maintenance's notice may go before its VM is back, and nothing else says why the VM is away."""
+    notice: GcpMaintenance | None = last_value(known, "details.maintenance")
+    if not (known and notice and (_is_in_repair_or_starting(vm, slot) or vm.status in SHUTTING_DOWN)):
+        return None
+    # Planned work does not explain a failure that came before it.
+    return notice if _is_fault(notice) or known.state != "failed" else None
+
+
+def _was_stopped_unseen(vm: Vm, verdict: Verdict, known: Node | None) -> bool:
+    """A stop and a start between two reads are a reboot, and must not look like a ready node dropping out."""
+    was_up = known is not None and known.state in ("ready", "maintenance")
+    return was_up and (vm.stopped_since_start or bool(_WAS_STOPPED.search(verdict.reason or "")))
+
+
+def _is_under_way(notice: GcpMaintenance, vm: Vm, slot: GcpSlot | None) -> bool:
+    if vm.maintenance is None:
+        return _is_in_repair_or_starting(vm, slot)
+    # A node may be drained ahead of its maintenance. A VM in repair before then has had a host error.
+    is_prepared = vm.status != "REPAIRING" and slot is not None and slot.state == "REPAIRING"
+    return notice.maintenance_status == "ONGOING" or is_prepared
+
+
+def _node_state(
+    machine: Vm, slot: GcpSlot | None, notice: GcpMaintenance | None, reclaimable: bool
+) -> Verdict:
+    """One state from what the VM, its maintenance notice, the nodes API and Slurm each say."""
     vm = Verdict(_VM_STATES.get(machine.status or "", "unknown"), machine.status, machine.status_message)
     if slot and slot.state == "DELETING":
         return Verdict("terminating", slot.state, slot.state_message)
-    if maintenance and maintenance.maintenance_status == "ONGOING":
-        reasons = maintenance.maintenance_reasons
-        repair = any(reason.startswith("FAILURE_") for reason in reasons)
-        return Verdict(
-            "failed" if repair else "maintenance",
-            machine.status,
-            ", ".join(reasons) or machine.status_message,
-        )
+    if notice and (_is_fault(notice) or _is_under_way(notice, machine, slot)):
+        reason = ", ".join(notice.maintenance_reasons) or machine.status_message
+        return Verdict("failed" if _is_fault(notice) else "maintenance", machine.status, reason)
     said = _slot_state(slot) if slot else None
     if said is None or said.state == "ready":
         return vm
     if vm.state == "ready":
-        restarting = said.native_state == "REPAIRING" or _RECLAIMED.search(said.reason or "")
-        return said._replace(state="provisioning") if reclaimable and restarting else said
-    if vm.state == "terminating" and said.state == "stopped":
-        return said  # a VM that is being stopped and one that is being deleted are both STOPPING
+        is_reclaimed = reclaimable and (
+            said.native_state == "REPAIRING" or _PREEMPTED.search(said.reason or "")
+        )
+        # Slurm's DOWN outlasts the stop that caused it.
+        is_back = is_reclaimed or _WAS_STOPPED.search(said.reason or "")
+        return said._replace(state="provisioning") if is_back else said
+    if machine.status in SHUTTING_DOWN and said.state == "stopped":
+        return said
     # Slurm marks any absent VM as DOWN, so only the nodes API itself can call a halted VM failed.
     if slot and slot.state in ("FAILED", "REPAIRING") and vm.state != "provisioning" and not reclaimable:
         return said
