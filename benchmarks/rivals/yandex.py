@@ -17,8 +17,10 @@ from yandex.cloud.compute.v1.gpu_cluster_service_pb2 import (
     ListGpuClustersRequest,
 )
 from yandex.cloud.compute.v1.gpu_cluster_service_pb2_grpc import GpuClusterServiceStub
+from yandex.cloud.compute.v1.maintenance_service_pb2_grpc import MaintenanceServiceStub
 from yandex.cloud.iam.v1.iam_token_service_pb2 import CreateIamTokenRequest
 from yandex.cloud.iam.v1.iam_token_service_pb2_grpc import IamTokenServiceStub
+from yandex.cloud.maintenance.v2.common_pb2 import ListMaintenancesRequest
 
 FOLDER = "b1gsimulated00000001"
 
@@ -47,9 +49,16 @@ def main(endpoint: str, secret_file: str) -> None:
     clusters = list_all(
         compute.List, ListGpuClustersRequest(folder_id=FOLDER, page_size=1000), "gpu_clusters"
     )
+    service = sdk.client(MaintenanceServiceStub, endpoint=address, insecure=True)
+    listed = list_all(service.List, ListMaintenancesRequest(folder_id=FOLDER, page_size=1000), "maintenances")
+    due = {
+        each["resourcePath"][0]["id"]: each for each in listed if each["status"] in ("SCHEDULED", "RUNNING")
+    }
     for cluster in clusters:
         request = ListGpuClusterInstancesRequest(gpu_cluster_id=cluster["id"], page_size=1000)
         cluster["nodes"] = list_all(compute.ListInstances, request, "instances")
+        for node in cluster["nodes"]:
+            node["maintenance"] = due.get(node["id"])
     print(sum(len(cluster["nodes"]) for cluster in clusters))
 
 

@@ -45,6 +45,11 @@ class Known:
         held = self._snapshot.get(cluster_id)
         return (node.record() for node in held.nodes.values()) if held else ()
 
+    def nodes_with_maintenance(self, cluster_id: str) -> Iterable[Node]:
+        """Those with a `maintenance_at`, found without parsing the rest."""
+        held = self._snapshot.get(cluster_id)
+        return (node.record() for node in held.nodes.values() if node.maintenance_at) if held else ()
+
 
 def last_value(known: R | None, field: str) -> Any:
     """A field such as `zone` or `details.slot`; None if there is no such record or field."""

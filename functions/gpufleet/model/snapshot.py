@@ -56,6 +56,7 @@ class Packed(Generic[R]):
     kind: str | None = None
     native_state: str | None = None
     capacity_ends_at: Time | None = None
+    maintenance_at: Time | None = None
     pending: tuple[str, ...] = ()
     line: bytes = b""
 

@@ -1,12 +1,13 @@
 """The world as Yandex's messages.
 
 A cluster's traits: `zone`, and `proto`, fields merged into its GpuCluster.
-A node's traits: `proto`, fields merged into its Instance.
+A node's traits: `proto`, fields merged into its Instance; `maintenances`, each one's status by its start.
 """
 
 from yandex.cloud.compute.v1.gpu_cluster_pb2 import INFINIBAND, GpuCluster
 from yandex.cloud.compute.v1.instance_pb2 import Instance
 from yandex.cloud.compute.v1.maintenance_pb2 import RESTART
+from yandex.cloud.maintenance.v2.common_pb2 import Maintenance
 
 from gpufleet_sim.world import CANARY, SimCluster, SimGroup, SimNode
 
@@ -88,6 +89,30 @@ def fill_instance(message: Instance, template: Instance, cluster: SimCluster, no
         message.labels.update(node.labels)
     if "proto" in node.traits:
         message.MergeFrom(Instance(**node.traits["proto"]))
+
+
+def folder_of(cluster: SimCluster, node: SimNode) -> str:
+    return str(node.traits.get("proto", {}).get("folder_id", cluster.account))
+
+
+def maintenances(cluster: SimCluster, node: SimNode, cloud_id: str) -> list[Maintenance]:
+    statuses = {node.maintenance_at: "SCHEDULED"} if node.maintenance_at else {}
+    path = {
+        "compute.instance": node.instance_id or "",
+        "resource-manager.folder": folder_of(cluster, node),
+        "resource-manager.cloud": cloud_id,
+    }
+    messages = []
+    for start, status in (statuses | node.traits.get("maintenances", {})).items():
+        message = Maintenance(
+            id=f"fhmm{node.serial:06d}{int(start.timestamp())}",
+            resource_path=[Maintenance.Resource(type=kind, id=id) for kind, id in path.items()],
+            description="The instance will be restarted on another host",
+            status=Maintenance.Status.Value(status),
+        )
+        message.start_scheduled_at.FromDatetime(start)
+        messages.append(message)
+    return messages
 
 
 def _zone(cluster: SimCluster) -> str:

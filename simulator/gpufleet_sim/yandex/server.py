@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 
 import grpc
 import jwt
+from google.protobuf.message_factory import GetMessageClass
 from yandex.cloud.compute.v1 import gpu_cluster_service_pb2 as compute
+from yandex.cloud.compute.v1 import maintenance_service_pb2 as maintenance
 from yandex.cloud.iam.v1 import iam_token_service_pb2 as tokens
+from yandex.cloud.maintenance.v2.common_pb2 import ListMaintenancesResponse
 from yandex.cloud.resourcemanager.v1 import cloud_service_pb2 as clouds
 from yandex.cloud.resourcemanager.v1 import folder_service_pb2 as folders
 
@@ -69,6 +72,7 @@ class YandexServer(SimCloud):
     def start(self) -> None:
         services = [
             _service(compute, "GpuClusterService", List=self._clusters, ListInstances=self._instances),
+            _service(maintenance, "MaintenanceService", List=self._maintenances),
             _service(clouds, "CloudService", List=self._clouds),
             _service(folders, "FolderService", List=self._folders),
             _service(tokens, "IamTokenService", Create=self._create_token),
@@ -148,6 +152,21 @@ class YandexServer(SimCloud):
             render.fill_instance(reply.instances.add(), template, cluster, node)
         return reply
 
+    def _maintenances(self, request: Any, context: Context) -> Any:
+        self._authorize(context, "MaintenanceService.List")
+        if not request.folder_id:
+            context.abort(Code.INVALID_ARGUMENT, "container: one of its fields is required")
+        found = [
+            each
+            for cluster in self.world.clusters
+            if cluster.cloud == "yandex"
+            for node in cluster.nodes
+            if (node.maintenance_at or node.traits) and render.folder_of(cluster, node) == request.folder_id
+            for each in render.maintenances(cluster, node, CLOUD_ID)
+        ]
+        page, token = self._page(found, request, context)
+        return ListMaintenancesResponse(maintenances=page, next_page_token=token)
+
     def _clouds(self, request: Any, context: Context) -> Any:
         self._authorize(context, "CloudService.List")
         found: list[Any] = [
@@ -186,7 +205,7 @@ def _service(module: Any, name: str, **methods: Callable[[Any, Context], Any]) -
             except _Garbage as garbage:
                 return garbage.args[0]
 
-        request_type = getattr(module, descriptor.methods_by_name[method].input_type.name)
+        request_type = GetMessageClass(descriptor.methods_by_name[method].input_type)
         return grpc.unary_unary_rpc_method_handler(answer, request_type.FromString)
 
     return grpc.method_handlers_generic_handler(

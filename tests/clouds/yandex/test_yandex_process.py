@@ -5,8 +5,10 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from importlib.resources import files
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -29,7 +31,8 @@ names = [each.name for each in session.reader(session.scopes(caller)[0], caller,
 print(json.dumps({"names": names, "before": before, "after": list(sys.modules)}))
 """
 BUNDLED = re.compile(
-    r"yandex(\.cloud(\.\w+_pb2|\.(access|api|operation)(\.\w+)?|\.(compute|iam|resourcemanager)(\.v1(\.\w+)?)?)?)?"
+    r"yandex(\.cloud(\.\w+_pb2|\.(access|api|operation)(\.\w+)?|\.maintenance(\.v2(\.\w+)?)?"
+    r"|\.(compute|iam|resourcemanager)(\.v1(\.\w+)?)?)?)?"
 )
 
 
@@ -78,6 +81,9 @@ def test_sdks_load_only_on_connect_and_only_the_parts_that_are_bundled(server):
     assert not {"grpc", "yandex", "jwt", "boto3", "urllib.request"} & set(seen["before"])
     assert [name for name in seen["after"] if name.startswith("yandex") and not BUNDLED.fullmatch(name)] == []
     assert "yandex.cloud.resourcemanager.v1" in seen["after"]
+    folders = {name.split(".")[2] for name in seen["after"] if re.match(r"yandex\.cloud\.\w+\.", name)}
+    recipe = tomllib.loads((files("gpufleet.clouds.yandex") / "bundle.toml").read_text())
+    assert folders <= set(recipe["subfolders"]["yandex/cloud"])
 
 
 def test_a_given_token_and_named_folders_load_no_signing_or_discovery_code(server):

@@ -11,11 +11,16 @@ from gpufleet_sim.world import CANARY
 FOLDER = "b1gsimulated00000001"
 
 
-def test_a_sync_costs_one_call_per_folder_and_one_per_thousand_members(world, server, read):
+def test_a_sync_costs_two_calls_per_folder_and_one_per_thousand_members(world, server, read):
     world.add_cluster("yandex", "small", 3)
     world.add_cluster("yandex", "large", 1001)
     assert [len(each.nodes) for each in read()] == [3, 1001]
-    assert server.weather.calls == {"IamTokenService.Create": 1, server.list_call: 1, server.members_call: 3}
+    assert server.weather.calls == {
+        "IamTokenService.Create": 1,
+        server.list_call: 1,
+        server.members_call: 3,
+        "MaintenanceService.List": 1,
+    }
 
 
 def test_listed_folders_need_no_call_and_no_credentials(server, connect):

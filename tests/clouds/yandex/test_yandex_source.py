@@ -79,7 +79,8 @@ def test_detection_follows_the_environment(monkeypatch):
 
 def test_a_source_declares_only_the_calls_it_makes():
     def extra(**keys):
-        return {each.name for each in CLOUD.operations_of(source(**keys)) if "GpuCluster" not in each.name}
+        always = {"GpuClusterService.List", "GpuClusterService.ListInstances", "MaintenanceService.List"}
+        return {each.name for each in CLOUD.operations_of(source(**keys))} ^ always
 
     assert extra(clouds="b1g2") == {"IamTokenService.Create", "FolderService.List"}
     assert extra(service_account="aje1") == {"GetWebIdentityToken", "TokenExchange"}

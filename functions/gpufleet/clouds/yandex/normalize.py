@@ -1,11 +1,12 @@
 """Turns a GPU cluster and its members into records. Pure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from yandex.cloud.compute.v1.gpu_cluster_pb2 import GpuCluster
 from yandex.cloud.compute.v1.instance_pb2 import AttachedDisk, AttachedLocalDisk, Instance, NetworkInterface
+from yandex.cloud.maintenance.v2.common_pb2 import Maintenance
 
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.interface import ClusterRead
@@ -38,15 +39,57 @@ _NODE_STATES: dict[str | None, str] = {
 _SHARED_BY_MEMBERS = ("machine_type", "gpu_model", "gpus_per_node", "purchase_option")
 
 
+class Notice(NamedTuple):
+    """An instance's maintenance that is not over."""
+
+    start: datetime | None = None
+    under_way: str | None = None
+    """What is being done, once it has begun."""
+
+
+_NO_NOTICE = Notice()
+
+
+def notices_in(maintenances: Iterable[Maintenance]) -> dict[str, Notice]:
+    """By instance id: the one that is under way, else the next."""
+    unfinished = (each for each in maintenances if each.status in (each.SCHEDULED, each.RUNNING))
+    notices: dict[str, Notice] = {}
+    for each in sorted(unfinished, key=lambda each: (each.status != each.RUNNING, _start(each), each.id)):
+        what = each.description or "Maintenance is under way"
+        notice = Notice(_start(each), what if each.status == each.RUNNING else None)
+        for resource in each.resource_path:
+            if resource.type == "compute.instance":
+                notices.setdefault(resource.id, notice)
+    return notices
+
+
+def _start(maintenance: Maintenance) -> datetime:
+    """An urgent one may never have been scheduled."""
+    times = (maintenance.start_scheduled_at, maintenance.started_at)
+    start: datetime = next((time for time in times if time.seconds), maintenance.created_at).ToDatetime(UTC)
+    return start
+
+
+def last_notices(cluster_id: str, known: Known) -> Iterator[tuple[str, Notice]]:
+    """By instance id. Only a maintenance that is under way gives a node a `state_reason`."""
+    for node in known.nodes_with_maintenance(cluster_id):
+        yield node.instance_id or "", Notice(node.maintenance_at, node.state_reason)
+
+
 def record_id(native_id: str) -> str:
     return f"yandex:{native_id}"
 
 
 def normalize(
-    folder: str, raw: GpuCluster, members: Iterable[Instance], catalogue: Catalogue, known: Known
+    folder: str,
+    raw: GpuCluster,
+    members: Iterable[Instance],
+    notices: Mapping[str, Notice],
+    catalogue: Catalogue,
+    known: Known,
 ) -> ClusterRead:
     cluster = _cluster(folder, raw)
-    nodes = [_node(cluster, member, catalogue) for member in members]
+    nodes = [_node(cluster, member, notices.get(member.id, _NO_NOTICE), catalogue) for member in members]
     return ClusterRead(cluster, [_group(cluster, nodes, known)], nodes)
 
 
@@ -88,8 +131,11 @@ def _group(cluster: Cluster, nodes: Sequence[Node], known: Known) -> Group:
     )
 
 
-def _node(cluster: Cluster, raw: Instance, catalogue: Catalogue) -> Node:
+def _node(cluster: Cluster, raw: Instance, notice: Notice, catalogue: Catalogue) -> Node:
     status, details = _enum_name(raw, "status"), _node_details(raw)
+    state = _NODE_STATES.get(status, "unknown")
+    if notice.under_way and state not in ("failed", "terminating"):
+        state = "maintenance"
     addresses = (interface.ipv4_address for interface in details.network_interfaces)
     return Node(
         id=record_id(raw.id),
@@ -103,8 +149,9 @@ def _node(cluster: Cluster, raw: Instance, catalogue: Catalogue) -> Node:
         role="compute",
         instance_id=raw.id,
         zone=raw.zone_id,
-        state=_NODE_STATES.get(status, "unknown"),
+        state=state,
         native_state=status,
+        state_reason=notice.under_way if state == "maintenance" else None,
         machine_type=raw.platform_id,
         **catalogue.gpus(raw.platform_id, raw.resources.gpus if raw.HasField("resources") else None),
         hostname=raw.fqdn,
@@ -112,6 +159,7 @@ def _node(cluster: Cluster, raw: Instance, catalogue: Catalogue) -> Node:
         purchase_option=_purchase_option(raw),
         fabric_id=cluster.native_id,
         physical_host_id=raw.host_id,
+        maintenance_at=notice.start,
         labels=dict(raw.labels),
         launched_at=_created(raw),
         details=details,

@@ -9,6 +9,10 @@ from gpufleet.clouds.yandex.source import YandexSource
 # Not compute.viewer, which also shows instance metadata and serial output.
 LIST_CLUSTERS = Operation("GpuClusterService.List", "compute.auditor")
 LIST_INSTANCES = Operation("GpuClusterService.ListInstances", "compute.auditor")
+# Which role allows this is not known; it may need more than the one that the policy grants.
+LIST_MAINTENANCES = Operation(
+    "MaintenanceService.List", "compute.auditor", ("maintenance_at", "state", "state_reason")
+)
 LIST_CLOUDS = Operation("CloudService.List", "resource-manager.auditor", discovery=True)
 LIST_FOLDERS = Operation("FolderService.List", "resource-manager.auditor", discovery=True)
 CREATE_TOKEN = Operation("IamTokenService.Create", "an authorized key of the service account")
@@ -17,6 +21,7 @@ EXCHANGE_TOKEN = Operation("TokenExchange", "a federated credential of the servi
 OPERATIONS = (
     LIST_CLUSTERS,
     LIST_INSTANCES,
+    LIST_MAINTENANCES,
     LIST_CLOUDS,
     LIST_FOLDERS,
     CREATE_TOKEN,

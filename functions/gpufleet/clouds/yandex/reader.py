@@ -1,6 +1,7 @@
-"""Finds a source's folders, and reads each: one listing of its clusters, then one of each one's members."""
+"""Finds a source's folders, and reads each: its clusters, then their members and its maintenance at once."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,23 @@ from yandex.cloud.compute.v1.gpu_cluster_service_pb2 import (
     ListGpuClustersRequest,
 )
 from yandex.cloud.compute.v1.gpu_cluster_service_pb2_grpc import GpuClusterServiceStub
+from yandex.cloud.compute.v1.maintenance_service_pb2_grpc import MaintenanceServiceStub
+from yandex.cloud.maintenance.v2.common_pb2 import ListMaintenancesRequest
 
-from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.caller import Caller, Shared
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
 from gpufleet.adapter.last_known import Known
 from gpufleet.clouds.yandex.api import Api, Rpc
 from gpufleet.clouds.yandex.auth import Auth
-from gpufleet.clouds.yandex.normalize import normalize, record_id
-from gpufleet.clouds.yandex.permissions import LIST_CLOUDS, LIST_CLUSTERS, LIST_FOLDERS, LIST_INSTANCES
+from gpufleet.clouds.yandex.normalize import Notice, last_notices, normalize, notices_in, record_id
+from gpufleet.clouds.yandex.permissions import (
+    LIST_CLOUDS,
+    LIST_CLUSTERS,
+    LIST_FOLDERS,
+    LIST_INSTANCES,
+    LIST_MAINTENANCES,
+)
 from gpufleet.clouds.yandex.source import YandexSource
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import Denied, Gone, Meaning
@@ -36,6 +45,19 @@ _CLUSTERS = Rpc(
 _MEMBERS = Rpc(
     LIST_INSTANCES, "compute", GpuClusterServiceStub, ListGpuClusterInstancesRequest, {404: Gone}, "instances"
 )
+_NEEDS_A_ROLE = partial(
+    Denied,
+    advice=f"If `{LIST_MAINTENANCES.grant}` is granted on the folder, try `compute.viewer`, "
+    "which also shows instance metadata.",
+)
+_MAINTENANCES = Rpc(
+    LIST_MAINTENANCES,
+    "compute",
+    MaintenanceServiceStub,
+    ListMaintenancesRequest,
+    dict.fromkeys((403, 404), _NEEDS_A_ROLE),
+    "maintenances",
+)
 
 
 class YandexSession(Session):
@@ -49,7 +71,7 @@ class YandexSession(Session):
         return [Scope("yandex", folder) for folder in sorted({*self._source.folders, *found})]
 
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
-        return FolderReader(partial(self._list, caller), scope.account, catalogue)
+        return FolderReader(partial(self._list, caller), caller, scope.account, catalogue)
 
     def _list(self, caller: Caller, rpc: Rpc, **parent: str) -> list[Any]:
         return self._auth.with_token(caller, partial(self._api.list, rpc, caller, parent))
@@ -92,8 +114,11 @@ class YandexSession(Session):
 
 
 class FolderReader(Reader):
-    def __init__(self, list_all: Callable[..., list[Any]], folder: str, catalogue: Catalogue) -> None:
+    def __init__(
+        self, list_all: Callable[..., list[Any]], caller: Caller, folder: str, catalogue: Catalogue
+    ) -> None:
         self._list_all = list_all
+        self._caller, self._shared = caller, Shared(caller)
         self._folder = folder
         self._catalogue = catalogue
 
@@ -102,5 +127,26 @@ class FolderReader(Reader):
         return [Listed(record_id(cluster.id), cluster.name or None, cluster) for cluster in clusters]
 
     def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
-        members = self._list_all(_MEMBERS, gpu_cluster_id=listed.raw.id)
-        return normalize(self._folder, listed.raw, members, self._catalogue, known)
+        own_notices = self._start_notices(self._folder)
+        try:
+            members = self._list_all(_MEMBERS, gpu_cluster_id=listed.raw.id)
+        finally:
+            # A process that exits while a thread is inside gRPC's native code may abort.
+            wait([own_notices], self._caller.remaining)
+        started = {folder: self._start_notices(folder) for folder in set(map(self._folder_of, members))}
+        answers = {folder: self._caller.result(future) for folder, future in started.items()}
+        last = dict(last_notices(listed.id, known)) if None in answers.values() else {}
+        by_folder = {folder: last if answer is None else answer for folder, answer in answers.items()}
+        notices = {m.id: notice for m in members if (notice := by_folder[self._folder_of(m)].get(m.id))}
+        return normalize(self._folder, listed.raw, members, notices, self._catalogue, known)
+
+    def _folder_of(self, member: Any) -> str:
+        return member.folder_id or self._folder
+
+    def _start_notices(self, folder: str) -> Future[dict[str, Notice] | None]:
+        """It gives None if the call fails. No node is then marked `pending`, since that may last for good."""
+
+        def fetch() -> dict[str, Notice]:
+            return notices_in(self._list_all(_MAINTENANCES, folder_id=folder))
+
+        return self._shared.start(folder, partial(self._caller.optional, LIST_MAINTENANCES, fetch))
