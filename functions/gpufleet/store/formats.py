@@ -1,6 +1,7 @@
 """Every stored object carries a format version, and one that cannot be trusted is refused."""
 
 import gzip
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from gpufleet.model.change_set import FORMAT, ChangeSetHeader, Versioned
 from gpufleet.model.evidence import Verdict
 from gpufleet.model.head import FIRST_BUS, Head, Health, NotReady, OpenAlert, OpenIncident
 from gpufleet.store.layout import CommitName
-from gpufleet_schemas.base import Time
+from gpufleet_schemas.base import Model, Time
 
 # Format 1 read a scope only if all of these answered.
 _FORMAT_1_LISTINGS = ("cluster_network", "compute_cluster", "gpu_memory_cluster")
@@ -34,6 +35,11 @@ class Overflow(Versioned):
     incidents: tuple[OpenIncident, ...]
     alerts: tuple[OpenAlert, ...]
     verdicts: Mapping[str, Verdict]
+
+
+class _OverflowLine(Model):
+    incident: OpenIncident | None = None
+    alert: OpenAlert | None = None
 
 
 V = TypeVar("V", bound=Versioned)
@@ -81,6 +87,30 @@ def overflow_of(head: Head) -> Overflow:
         alerts=health.alerts,
         verdicts=health.verdicts,
     )
+
+
+def pack_overflow(state: Overflow) -> bytes:
+    """A line for each incident and alert, since parsing JSON takes several times its size."""
+    lines = itertools.chain(
+        (to_json({"incident": each}) for each in state.incidents),
+        (to_json({"alert": each}) for each in state.alerts),
+    )
+    return pack(state.model_copy(update={"incidents": (), "alerts": ()}), lines)
+
+
+def unpack_overflow(body: bytes, address: str) -> Overflow:
+    state, lines = unpack(Overflow, body, address)
+    incidents, alerts, known = [], [], {}
+    with refusing_corruption(address):
+        for line in map(_OverflowLine.model_validate_json, lines):
+            if open := line.incident:
+                incidents.append(open)
+                known[open.incident.incident_id] = open.incident
+            elif alert := line.alert:
+                # An alert repeats its open incidents, and one copy of each is enough.
+                shared = (same if (same := known.get(i.incident_id)) == i else i for i in alert.incidents)
+                alerts.append(replace(alert, incidents=tuple(filter(None, shared))))
+    return state.model_copy(update={"incidents": tuple(incidents), "alerts": tuple(alerts)})
 
 
 def with_overflow(head: Head, more: Overflow) -> Head:
@@ -146,7 +176,8 @@ def pack(header: Versioned, lines: Iterable[bytes]) -> bytes:
     with BufferedWriter(
         gzip.GzipFile(fileobj=body, mode="wb", compresslevel=3, mtime=0), _CHUNK_BYTES
     ) as file:
-        file.writelines(line + b"\n" for line in (header.model_dump_json().encode(), *lines))
+        for line in itertools.chain([header.__pydantic_serializer__.to_json(header)], lines):
+            file.writelines((line, b"\n"))
     return body.getvalue()
 
 

@@ -8,11 +8,11 @@ from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot, SnapshotHeader, from_lines
 from gpufleet.store import layout
 from gpufleet.store.formats import (
-    Overflow,
     decode_head,
     encode_head,
     refusing_corruption,
     unpack,
+    unpack_overflow,
     with_overflow,
 )
 from gpufleet.store.objects import Objects, Stored
@@ -64,7 +64,7 @@ class Ledger:
         self.expect(key, bool(head.run_id), "it names no run")
         if head.overflow:
             body, address = self.committed_body(head.overflow), self.objects.address(head.overflow)
-            return with_overflow(head, unpack(Overflow, body, address)[0])
+            return with_overflow(head, unpack_overflow(body, address))
         return head
 
     def committed_body(self, key: str) -> bytes:

@@ -13,13 +13,14 @@ from gpufleet.model.head import FIRST_BUS, Cursor, Head
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import SnapshotHeader, to_lines
 from gpufleet.reconcile import Commit
-from gpufleet.store.formats import overflow_of, pack
+from gpufleet.store.formats import overflow_of, pack, pack_overflow
 from gpufleet.store.layout import CHANGES, OVERFLOW, CommitName, sequence_prefix
 from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support.threads import run_each
 
 _SWAP_ATTEMPTS = 4
 _MAX_INLINE_BYTES = 20_000
+_MAX_INLINE_INCIDENTS = 100
 
 
 def starting_head(ledger: Ledger, scope: Scope) -> HeadAt:
@@ -68,10 +69,14 @@ def _with_overflow_key(head: Head, last: Head) -> tuple[Head, list[tuple[str, by
     state = overflow_of(head)
     if state == overflow_of(last) and last.overflow:
         return replace(head, overflow=last.overflow), []
-    if head.time is None or len(state.model_dump_json()) <= _MAX_INLINE_BYTES:
+    # Counting first spares a storm's state from being serialized only to be measured.
+    is_small = (
+        len(state.incidents) <= _MAX_INLINE_INCIDENTS and len(state.model_dump_json()) <= _MAX_INLINE_BYTES
+    )
+    if head.time is None or is_small:
         return replace(head, overflow=None), []
     key = CommitName(head.where, last.chain.sequence + 1, head.time, head.run_id).key(OVERFLOW)
-    return replace(head, overflow=key), [(key, pack(state, ()))]
+    return replace(head, overflow=key), [(key, pack_overflow(state))]
 
 
 def _new_objects(commit: Commit) -> list[tuple[str, bytes]]:

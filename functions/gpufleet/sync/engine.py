@@ -35,6 +35,7 @@ from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support.deadlines import deadline, remaining
 from gpufleet.support.failures import CloudError, as_bug
 from gpufleet.support.logs import logger
+from gpufleet.support.memory import release_freed_memory
 from gpufleet.support.threads import run_each
 from gpufleet.support.values import counted
 from gpufleet.sync.collect import Collector, blind_spot
@@ -47,6 +48,7 @@ from gpufleet_schemas import Event
 # The rest of the deadline is for committing and publishing.
 _FETCH_SHARE = 0.85
 _DISCOVERY_SHARE = 0.5
+_MANY_NODES = 5000
 _EARLY_PUBLISHING_SHARE = 0.1
 
 
@@ -264,6 +266,8 @@ class Engine:
         run = self._run(head, target.discovered)
         previous, found = self._read(target, run, head, known)
         found = replace(found, evidence=evidence)
+        if sum(len(held.nodes) for held in found.read.values()) >= _MANY_NODES:
+            release_freed_memory()  # A storm's events need the room that the cloud's replies took.
         # Guard: a sync builds on the head that it read before fetching.
         commit = reconcile(run, head, previous, found)
         at, result = self._commit(start, commit)
@@ -281,7 +285,9 @@ class Engine:
         at, result = self._commit(start, commit)
         if self.bus and result.packed_events:
             with deadline(remaining() * _EARLY_PUBLISHING_SHARE):
-                result = replace(result, published=publish(self.ledger, self.bus, at).sent)
+                result = replace(
+                    result, published=publish(self.ledger, self.bus, at, result.packed_events).sent
+                )
         return at, result, commit.snapshot
 
     def _run(self, head: Head, discovered: bool = False, at: datetime | None = None) -> Run:
@@ -317,6 +323,8 @@ class Engine:
                 cause = error if isinstance(error, GpufleetError) else as_bug(error)
                 result = SyncResult(str(scope), "failed", errors=(str(cause),))
             if at and self.bus:
+                if len(result.packed_events) >= _MANY_NODES:
+                    release_freed_memory()
                 sent, waiting, problem = publish(self.ledger, self.bus, at)
                 unsent = f"{counted(waiting, 'event')} unpublished, to be retried by the next sync: {problem}"
                 errors = (*result.errors, unsent) if waiting else result.errors
