@@ -11,6 +11,9 @@ RESOLUTIONS = {
     "group.restored": "group.short",
     "sync.recovered": "sync.stale",
 }
+BUS = "gpufleet"
+_IN_FLIGHT = 40
+"""Four calls of ten events are made at once, and may arrive in any order."""
 _HELD = ("ready", "maintenance", "failed", "provisioning")
 
 
@@ -27,9 +30,26 @@ def name_of(event):
     return event["type"].removeprefix("gpufleet.")
 
 
+def is_alert(event):
+    """Resolutions count too."""
+    return name_of(event) in (*RESOLUTIONS, *RESOLUTIONS.values())
+
+
 def is_record_event(event):
-    name = name_of(event)
-    return name != "sync.baseline" and name not in RESOLUTIONS and name not in RESOLUTIONS.values()
+    return name_of(event) != "sync.baseline" and not is_alert(event)
+
+
+def audit(auditors, journal, interval=INTERVAL):
+    """Empties the journal into each scope's auditor. `interval` is that of the syncs that filled it."""
+    for auditor in auditors.values():
+        auditor.begin_step()
+    while journal:
+        kind, entry = journal.pop(0)
+        if kind == "head":
+            head = json.loads(entry[0])
+            auditors[head["scope"]].on_head(head, entry[1], interval)
+        else:
+            auditors[entry["Detail"]["source"]].on_entry(kind, entry["EventBusName"], entry["Detail"])
 
 
 def apply(records, event):
@@ -40,28 +60,47 @@ def apply(records, event):
 
 
 class Auditor:
+    """One scope's."""
+
     def __init__(self):
         self.head = {"change_set": None, "snapshot": None, "run_id": None, "time": None, "last_event": 0}
         self.events, self.records, self.deliveries = [], {}, []
-        self.open_alerts, self.held_since = {}, {}
+        self.open_alerts = {}
         self.published = set()
         self._ids, self._delivered = set(), set()
-        self._gpus, self._reads = [], {}
+        self._gpus, self._spans, self._last_reads = [], [], {}
+        self.begin_step()
 
     @property
     def time(self):
         return self.head["time"] and datetime.fromisoformat(self.head["time"])
 
-    def audit(self, journal):
-        """Empties the journal, and returns the events that it committed."""
-        known = len(self.events)
-        while journal:
-            kind, entry = journal.pop(0)
-            if kind == "head":
-                self._on_head(json.loads(entry[0]), entry[1])
-            else:
-                self._on_delivery(entry["Detail"])
-        return self.events[known:]
+    @property
+    def is_holding(self):
+        return any(watch["held_since"] for watch in self.head["clusters"].values())
+
+    @property
+    def unpublished(self):
+        return set(range(1, len(self.events) + 1)) - self.published
+
+    def begin_step(self):
+        self.new_events, self.old_records = [], dict(self.records)
+        self._offers, self._accepted, self._published_before = {}, [], self.published
+
+    def expect_orderly_publishing(self):
+        """Of a step with one sync, which nothing kept from writing its cursor."""
+        assert len(self._accepted) == len({*self._accepted} - self._published_before), "an event went twice"
+        assert self.published >= {*self._accepted}, "an accepted event is still waiting"
+        others = 0
+        for event in self._offers.values():
+            assert not is_alert(event) or others < _IN_FLIGHT, "an alert waited behind other events"
+            others += not is_alert(event)
+
+    def expect_removals_to_name(self, other):
+        """A subscriber to both scopes keeps a record only if its removal says where it has gone."""
+        for event in self.new_events:
+            if name_of(event).endswith(".removed") and event["subject"] in other.records:
+                assert event["data"]["moved_to"] == other.head["scope"], "a mirror lost what had only moved"
 
     def subscribers_mirror(self, objects, random):
         """What a subscriber holds who gets every delivery twice and in any order."""
@@ -80,26 +119,30 @@ class Auditor:
     def observed_gpu_hours(self, now):
         """Held GPU-hours, counting each read until the next within three intervals, else for one."""
         total = timedelta()
-        for cluster_id, reads in self._reads.items():
-            spans = [(a, b if b - a <= 3 * INTERVAL else a + INTERVAL) for a, b in pairwise(reads)]
-            spans.append((reads[-1], reads[-1] + INTERVAL))
-            for (start, gpus), (end, _) in pairwise([*self._gpus, (now, None)]):
-                overlaps = (max(timedelta(), min(end, b) - max(start, a)) for a, b in spans)
-                total += gpus.get(cluster_id, 0) * sum(overlaps, timedelta())
+        latest = [(id, read, read + interval) for id, (read, interval) in self._last_reads.items()]
+        for (start, gpus), (end, _) in pairwise([*self._gpus, (now, None)]):
+            for id, a, b in self._spans + latest:
+                total += gpus.get(id, 0) * max(timedelta(), min(end, b) - max(start, a))
         return total / timedelta(hours=1)
 
-    def _on_delivery(self, event):
+    def on_entry(self, kind, bus, event):
         number = int(event["sequence"])
         assert number <= len(self.events), "an uncommitted event was published"
         assert event == self.events[number - 1], "a published event is not the committed one"
-        self._delivered.add(number)
-        self.deliveries.append(event)
+        if bus == BUS and kind == "offer":
+            self._offers.setdefault(number, event)
+        elif bus == BUS:
+            self._delivered.add(number)
+            self._accepted.append(number)
+            self.deliveries.append(event)
 
-    def _on_head(self, head, objects):
+    def on_head(self, head, objects, interval):
         before, last_time, old_ids = self.head, self.time, set(self.records)
         self.head = head
-        was_rewound = head["clock"]["rewinds"] != before.get("clock", head["clock"])["rewinds"]
-        assert last_time is None or last_time <= self.time or was_rewound, "a scope's time ran backwards"
+        for rewind in head["clock"]["rewinds"][len(before.get("clock", head["clock"])["rewinds"]) :]:
+            last_time = datetime.fromisoformat(rewind["time"])
+            self._rewind(last_time)
+        assert last_time is None or last_time <= self.time, "a scope's time ran backwards"
         events = []
         if head["change_set"] != before["change_set"]:
             assert head["change_set"], "a commit was overwritten"
@@ -113,11 +156,12 @@ class Auditor:
         self.published = self._published(head, objects)
         assert self.published <= self._delivered, "the cursor passed an event that was never delivered"
         if head["run_id"] != before["run_id"]:
-            self._note_reads(old_ids - set(self.records))
+            self._note_reads(old_ids - set(self.records), interval)
 
     def _published(self, head, objects):
         """The numbers of the events that the head says the bus has."""
-        [cursor] = head["cursors"].values()
+        cursors = {arn.rpartition("/")[2]: cursor for arn, cursor in head["cursors"].items()}
+        cursor = cursors.get(BUS) or cursors[""]  # The nameless one is for the first bus to be reached.
         numbers = set(range(1, cursor["through"] + 1))
         for key, bits in cursor["set_aside"].items():
             first = lines_of(objects, key)[0]["first_event"]
@@ -131,6 +175,7 @@ class Auditor:
         self._ids.add(event["id"])
         if name == "sync.baseline":
             assert not any(name_of(each) == name for each in self.events), "there is a second baseline"
+            assert self.head["listing"]["read_at"] and not self.head["retired"], "a baseline was invented"
             self.records = records_of(objects, self.head["snapshot"])
         elif name in RESOLUTIONS:
             alert = self.open_alerts.pop(data["alert_id"], None)
@@ -141,16 +186,23 @@ class Auditor:
             assert not repeats and data["alert_id"] not in self.open_alerts, "an alert was raised twice"
             self.open_alerts[data["alert_id"]] = alert
         else:
+            assert self.head["baseline"], "a record event came before the baseline"
             apply(self.records, event)
         self.events.append(event)
+        self.new_events.append(event)
 
-    def _note_reads(self, removed):
-        watches = self.head["clusters"]
-        held = (id for id, watch in watches.items() if watch["held_since"])
-        self.held_since = {id: self.held_since.get(id, self.time) for id in held}
-        read = {id for id, watch in watches.items() if watch["read_at"] == self.head["time"]}
-        for id in read | removed & self._reads.keys():
-            self._reads.setdefault(id, []).append(self.time)
+    def _rewind(self, time):
+        self._gpus = [(min(at, time), gpus) for at, gpus in self._gpus]
+        self._spans = [(id, min(a, time), min(b, time)) for id, a, b in self._spans]
+        self._last_reads = {id: (min(at, time), interval) for id, (at, interval) in self._last_reads.items()}
+
+    def _note_reads(self, removed, interval):
+        read = {id for id, watch in self.head["clusters"].items() if watch["read_at"] == self.head["time"]}
+        for id in read | removed & self._last_reads.keys():
+            last, its_interval = self._last_reads.get(id, (self.time, interval))
+            shorter = min(interval, its_interval)
+            self._spans.append((id, last, self.time if self.time - last <= 3 * shorter else last + shorter))
+            self._last_reads[id] = self.time, interval
         gpus = {}
         for record in self.records.values():
             if record["record_type"] == "node" and record["state"] in _HELD and record["instance_id"]:

@@ -3,7 +3,9 @@
 from datetime import timedelta
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+
+from gpufleet.clouds import cloud_named
 
 PICK = st.integers(0, 11)
 STATES = st.sampled_from(["failed", "ready", "terminating", "provisioning", "maintenance"])
@@ -17,20 +19,43 @@ def choose(items, pick):
 class FleetChanges(RuleBasedStateMachine):
     def __init__(self, world):
         super().__init__()
-        self.world, self.cloud = world, None
-        self.machines, self.moved = {}, set()
-        """Each instance id that there has been with its node, and the nodes that have changed cluster."""
+        self.world, self.cloud, self.place = world, None, None
+        self.machines, self.moved = {}, {}
+        """Each instance id that there has been with its node, and when nodes first changed cluster."""
         self.is_settled = False
         """The store is known to equal the truth."""
+        self.steady_since = None
+        """The scope's time at the first of the latest syncs, if no change or fault has come since."""
         self._named = 0
 
     def truth(self):
-        clusters = self.world.clusters
+        clusters = self.world.in_scope(self.cloud, *self.place)
         return {c.name: {(node.instance_id, node.state) for node in c.nodes} for c in clusters}
 
+    def nodes_can_move(self):
+        return self.cloud and cloud_named(self.cloud).traits.nodes_can_move
+
     def changed(self):
-        self.is_settled = False
+        self.is_settled, self.steady_since = False, None
         self.machines |= {node.instance_id: node for node in self.world.nodes()}
+
+    def sound_cluster(self, pick, size):
+        """A cluster that is made to have this many nodes, all ready."""
+        if not self.world.clusters:
+            self.create_cluster(size)
+        cluster = choose(self.world.clusters, pick)
+        cluster.state = "ready"
+        self.world.resize(cluster, size)
+        for node in cluster.nodes:
+            self.world.recover(node)
+        self.changed()
+        return cluster
+
+    def move(self, node, source, target):
+        self.world.remove(source, node)
+        target.groups[0].nodes.append(node)
+        self.moved.setdefault(node, self.world.now)
+        self.changed()
 
     def change_node(self, pick, change):
         if chosen := choose([(c, node) for c in self.world.clusters for node in c.nodes], pick):
@@ -83,14 +108,12 @@ class FleetChanges(RuleBasedStateMachine):
     def lose_node(self, pick):
         self.change_node(pick, self.world.remove)
 
+    @precondition(nodes_can_move)
     @rule(pick=PICK, to=PICK)
     def move_node(self, pick, to):
-        def move(cluster, node):
-            self.world.remove(cluster, node)
-            choose(self.world.clusters, to).groups[0].nodes.append(node)
-            self.moved.add(node)
-
-        self.change_node(pick, move)
+        self.change_node(
+            pick, lambda cluster, node: self.move(node, cluster, choose(self.world.clusters, to))
+        )
 
     @rule(minutes=st.sampled_from([5, 1, 12, 16, 45]))
     def time_passes(self, minutes):

@@ -53,7 +53,8 @@ def giving(expression):
 
 class Guard(NamedTuple):
     edit: Callable
-    needs_history: bool = False
+    machine: str = "Syncs"
+    """The smallest state machine that has the rules to catch it."""
 
 
 @cache
@@ -120,15 +121,15 @@ GUARDS = {
     "a node that may be in an unread cluster is kept": Guard(giving("{}")),
     "an event that the cursor passes over is set aside": Guard(skipped),
     "alerts go first": Guard(giving("deque(events)")),
-    "a wrong leap is rewound": Guard(never),
-    "an edited source remembers its scopes": Guard(giving("{}")),
-    "a sync whose settings differ from the stack's is refused": Guard(skipped),
+    "a wrong leap is rewound": Guard(never, "Mishaps"),
+    "an edited source remembers its scopes": Guard(giving("{}"), "TwoScopes"),
+    "a sync whose settings differ from the stack's is refused": Guard(skipped, "Mishaps"),
     "the shorter of two intervals applies": Guard(
-        giving("timedelta(seconds=self.interval_seconds)"), needs_history=True
+        giving("timedelta(seconds=self.interval_seconds)"), "SyncsAndHistory"
     ),
-    "a rewound commit is read with its corrected times": Guard(never, needs_history=True),
+    "a rewound commit is read with its corrected times": Guard(never, "SyncsAndHistory"),
     "a listing proves absence only for its own clusters": Guard(never),
     "evidence that is older than the last word on its machine is ignored": Guard(giving("True")),
-    "a gap is recorded": Guard(skipped, needs_history=True),
-    "cleaning spares a sync in flight": Guard(giving("True"), needs_history=True),
+    "a gap is recorded": Guard(skipped, "SyncsAndHistory"),
+    "cleaning spares a sync in flight": Guard(giving("True"), "SyncsAndHistory"),
 }

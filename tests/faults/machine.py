@@ -1,22 +1,24 @@
-"""Guarantees 1 to 5 and 7 as state machines: the real engine, on real clients, among faults."""
+"""The first state machine: the real engine, on real clients, while the cloud, the store and the bus fail."""
 
 import random
 import sys
-from collections import Counter
-from contextlib import suppress
+from collections import Counter, defaultdict
+from concurrent.futures import wait
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
-import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, invariant, precondition, rule, run_state_machine_as_test
 
-from gpufleet.errors import StoreError
-from gpufleet.history.tables.compactor import compact
-from tests.faults.auditor import INTERVAL, Auditor, is_record_event, name_of, records_of
+from gpufleet.clouds import cloud_named
+from gpufleet.support.threads import start
+from gpufleet_sim.weather import Fault
+from tests.faults.auditor import BUS, INTERVAL, Auditor, audit, is_record_event, name_of
 from tests.faults.fleet_changes import PICK, FleetChanges, choose
-from tests.faults.rig import CLOUDS, REFUSALS, await_stragglers
+from tests.faults.rig import REFUSALS, await_stragglers
 
+DAY = timedelta(days=1)
 SYNC_POINTS = st.sampled_from(
     [
         *(("PUT heads", 0), ("PutEvents", 0), ("PUT heads", 1), ("PUT changes", 0), ("PUT snapshots", 0)),
@@ -24,19 +26,43 @@ SYNC_POINTS = st.sampled_from(
     ]
 )
 FAULTS = st.sampled_from(["crash after", "crash before", "landed 412", "landed 400", *REFUSALS])
+BUS_STATES = (
+    "refusing some",
+    "deleted",
+    "deleted in mid-publish",
+    "denying",
+    "refusing one",
+    "throttling",
+    "up",
+)
+
+
+@contextmanager
+def hidden(items, some):
+    """Takes some items out of one of the world's lists, so that every look misses them."""
+    everything, items[:] = list(items), [item for item in items if item not in some]
+    try:
+        yield
+    finally:
+        items[:] = everything
 
 
 class Syncs(FleetChanges):
-    def __init__(self, rig, tally):
+    def __init__(self, rig, cloud, tally):
         rig.reset()
         super().__init__(rig.world)
         self.rig, self.backplane, self.tally = rig, rig.backplane, tally
-        self.auditor, self.random, self.began = Auditor(), random.Random(0), self.world.now
-
-    @initialize(cloud=st.sampled_from(CLOUDS))
-    def start(self, cloud):
-        self.cloud, harness = cloud, self.rig.harnesses[cloud]
+        self.cloud, self.target, harness = cloud, rig.targets[cloud], rig.harnesses[cloud]
         self.fleet, self.server, self.weather = harness.fleet, harness.server, harness.weather
+        self.place = self.server.habits.account, self.server.habits.region
+        self.auditors, self.random, self.began = defaultdict(Auditor), random.Random(0), self.world.now
+        self.auditor = self.auditors[str(self.target.scope)]
+        self.bus_state, self.always_refused = "up", set()
+        self.slow_rules = set()
+        """Those that have had their one turn in this run."""
+
+    @initialize()
+    def start(self):
         self.create_cluster(3)
         self.create_cluster(2)
         self.tally["steps"] -= 1  # this is none, but invariants run after it
@@ -48,22 +74,28 @@ class Syncs(FleetChanges):
     @rule()
     def sync(self):
         """With no fault in the cloud or the store, it brings the store to the truth or holds a removal."""
-        result = self._sync()
-        assert result.outcome == "synced", "a sync with nothing in its way failed"
-        if self.auditor.held_since:
-            waited = self.auditor.time - min(self.auditor.held_since.values())
-            assert waited < INTERVAL / 2, "a hold outlasted half an interval"
+        self.clean_sync()
+
+    def clean_sync(self, minutes=1, **options):
+        since, result = self.steady_since, self._sync(minutes, **options)
+        assert result.outcome == "synced", f"a sync with nothing in its way failed: {result.errors}"
+        self.steady_since = min(since or self.auditor.time, self.auditor.time)
+        if self.auditor.is_holding:
+            assert self.auditor.time - self.steady_since < INTERVAL / 2, "a hold outlasted half an interval"
         else:
             self._expect_truth("a clean sync left the store unlike the truth")
+        if self.bus_state in ("up", "throttling", "refusing one"):
+            assert self.auditor.unpublished <= self.always_refused, "an event waited for no reason"
+        return result
 
     @rule(point=SYNC_POINTS, fault=FAULTS, pick=PICK)
     def sync_while_the_backplane_fails(self, point, fault, pick):
         self.replace_node(pick, "ready")  # so that there is something to write and publish
         self.backplane.arm(point, fault)
-        self._sync()
+        self._sync(is_disturbed=True)
 
     @rule(
-        call=st.sampled_from(["members_call", "list_call", "every other"]),
+        call=st.sampled_from(["members_call", "list_call"]),
         fault=st.sampled_from(["denied", "html"]),
         skip=st.integers(0, 2),
         pick=PICK,
@@ -74,38 +106,83 @@ class Syncs(FleetChanges):
             return
         cluster = choose(self.world.clusters, pick)
         self.weather.page_size, self.weather.shuffle, self.weather.repeat_items = 2, True, True
-        if call == "every other":
-            self.weather.inject(fault, "ListTags")
-            self.weather.inject(fault, "DescribeClusterNode")
-        else:
-            only = cluster.name if cluster and call == "members_call" else None
-            self.weather.inject(fault, getattr(self.server, call), cluster=only, skip=skip)
+        only = cluster.name if cluster and call == "members_call" else None
+        self.weather.inject(fault, getattr(self.server, call), cluster=only, skip=skip)
         self._sync(minutes=8)
+
+    @rule(fault=st.sampled_from(["denied", "html", "throttled", "unavailable"]), which=st.none() | PICK)
+    def sync_while_optional_calls_fail(self, fault, which):
+        """One of them or all. Retries sleep, so what is retried recovers in the same sync."""
+        calls = [each.name for each in cloud_named(self.cloud).operations if not each.required]
+        for call in calls if which is None or not calls else [choose(calls, which)]:
+            self.weather.inject(fault, call, times=None if fault in ("denied", "html") else 1)
+        assert self._sync(minutes=8).outcome == "synced", "an optional call failed a sync"
+        self.tally["optional faults"] += bool(calls)
 
     @rule(pick=PICK, node=st.integers(0, 2), look=st.sampled_from([1, 2]), unlisted=st.booleans())
     def sync_while_pages_shift(self, pick, node, look, unlisted):
         """One look misses a node, and perhaps one listing misses its cluster."""
+        if self.moved and not self.is_settled:
+            self.settle()  # Only the cluster that had a node is listed again for it.
         if cluster := choose(self.world.clusters, pick):
             self.weather.omit(self.server.members_call, cluster.name, [node], [look])
             if unlisted:
                 self.weather.omit(self.server.list_call, None, [self.world.clusters.index(cluster)], [1])
             self._sync()
 
-    @rule(pick=PICK, whole=st.booleans())
-    def sync_while_a_cluster_blinks(self, pick, whole):
-        """Every look misses a cluster, or all its nodes, for less than half an interval."""
-        cluster = choose(self.world.clusters, pick)
-        if not (self.is_settled and cluster and cluster.state == "ready" and cluster.groups[0].desired):
-            return self.sync()
-        if sum(node.state != "terminating" for node in cluster.nodes) < 2:
-            return self.sync()
-        for _ in range(2):
-            if whole:
-                self.weather.omit(self.server.list_call, None, [self.world.clusters.index(cluster)], [1, 2])
-            else:
-                self.weather.omit(self.server.members_call, cluster.name, range(len(cluster.nodes)), [1, 2])
-            self._sync()
-        return self.sync()
+    @rule(pick=PICK, missing=st.sampled_from(["cluster", 8, 3, 7]), between=st.none() | st.booleans())
+    def blink(self, pick, missing, between):
+        """A cluster, or over a quarter of its nodes, is missing twice.
+
+        Either a minute lies between, or a day in which the scope or else the cluster could not be read.
+        """
+        cluster = self.sound_cluster(pick, 8)
+        self.settle()
+        nodes = cluster.groups[0].nodes
+        gone = (self.world.clusters, [cluster]) if missing == "cluster" else (nodes, nodes[:missing])
+        self._sync(during=hidden(*gone))
+        if between is not None:
+            call = (self.server.list_call, None) if between else (self.server.members_call, cluster.name)
+            self.weather.inject("denied", call[0], cluster=call[1])
+            self._sync(minutes=24 * 60)
+        self._sync(during=hidden(*gone))
+        self.sync()
+        self.tally["blinks"] += 1
+
+    @precondition(lambda self: self.nodes_can_move() and len(self.world.clusters) > 1)
+    @rule(pick=PICK)
+    def move_node_into_an_unreadable_cluster(self, pick):
+        source, target = self.sound_cluster(pick, 3), choose(self.world.clusters, pick + 1)
+        self.settle()
+        self.move(source.nodes[0], source, target)
+        self.weather.inject("denied", self.server.members_call, cluster=target.name)
+        self._sync()
+        self.tally["hidden moves"] += 1
+
+    @precondition(lambda self: "drip" not in self.slow_rules)
+    @rule(call=st.sampled_from(["members_call", "PutEvents", "list_call", "GetObject", "PutObject"]))
+    def sync_while_a_reply_drips(self, call):
+        """It would drip for ten minutes. `_end_faults` requires that no thread is left waiting for it."""
+        self.replace_node(0, "ready")
+        weather = self.weather if call.endswith("_call") else self.backplane.weather
+        weather.faults.insert(0, drip := Fault("drip", getattr(self.server, call, call)))
+        self._sync(is_disturbed=True, seconds=0.4)
+        self.backplane.weather.faults = [each for each in self.backplane.weather.faults if each is not drip]
+        self.slow_rules.add("drip")
+        self.tally["drips"] += 1
+
+    @precondition(lambda self: "burst" not in self.slow_rules)
+    @rule(pick=PICK)
+    def sync_a_burst(self, pick):
+        """An alert is committed after more events than the first calls can carry."""
+        cluster = self.sound_cluster(pick, 2)
+        self.settle()
+        self.world.fail(cluster.nodes[0])
+        for size in (45, 2):
+            self.resize(pick, size, "ready")
+            self.sync()
+        self.slow_rules.add("burst")
+        self.tally["bursts"] += 1
 
     @rule(point=SYNC_POINTS, pick=PICK)
     def sync_overtaken_by_another(self, point, pick):
@@ -115,23 +192,34 @@ class Syncs(FleetChanges):
         def overtake():
             self.replace_node(pick, "provisioning")
             self.world.now += timedelta(seconds=10)
-            overtook.append(self.fleet.engine.sync(self.rig.targets[self.cloud]))
+            overtook.append(self.fleet.engine.sync(self.target))
 
         self.backplane.arm(point, overtake)
-        self._sync()
+        self._sync(is_disturbed=True)
         self.tally["overlaps"] += len(overtook)
-        if overtook and overtook[0].outcome == "synced" and not self.auditor.held_since:
+        if overtook and overtook[0].outcome == "synced" and not self.auditor.is_holding:
             self._expect_truth("an old sync overwrote a newer one")
 
-    @rule(state=st.sampled_from(["refusing some", "deleted", "deleted in mid-publish", "denying", "up"]))
+    @rule(state=st.sampled_from(BUS_STATES))
     def bus_becomes(self, state):
-        backplane = self.backplane
+        backplane, offers = self.backplane, Counter()
+
+        def throttle(event):
+            offers[event["id"]] += 1
+            return "ThrottlingException" if offers[event["id"]] <= int(event["sequence"]) % 3 else None
+
+        def refuse_one(event):
+            return "MalformedDetail" if int(event["sequence"]) in self.always_refused else None
+
+        self.bus_state = state
+        self.always_refused = {len(self.auditor.events) + 1} if state == "refusing one" else set()
         backplane.weather.clear()
-        backplane.buses = set() if state == "deleted" else {"gpufleet"}
+        backplane.buses = set() if state == "deleted" else {BUS}
         backplane.on_entry = {
             "refusing some": lambda event: "AccessDeniedException" if int(event["sequence"]) % 3 else None,
             "deleted in mid-publish": lambda event: backplane.buses.clear(),
-        }.get(state, lambda event: None)
+            "throttling": throttle,
+        }.get(state, refuse_one)
         if state == "denying":
             backplane.weather.inject("denied", "PutEvents")
 
@@ -152,29 +240,56 @@ class Syncs(FleetChanges):
             self.world.resize(cluster, cluster.groups[0].desired)
         self.changed()
         # A hold takes a second read to end. A lost node with no desired size is then awaited for a day.
-        for wait in (timedelta(), INTERVAL, timedelta(days=1)):
-            self.world.now = max(self.world.now, self.auditor.time or self.world.now) + wait
+        for pause in (timedelta(), INTERVAL, DAY):
+            self.world.now = self.latest_time() + pause
             self.sync()
             if self.is_settled and not self.auditor.open_alerts:
                 break
         assert self.is_settled, "a removal is held for ever"
-        assert len(self.auditor.published) == len(self.auditor.events), "an event was never sent"
+        assert not self.auditor.unpublished, "an event was never sent"
         assert not self.auditor.open_alerts, "an alert was never resolved"
         self.tally.update(runs=1, events=len(self.auditor.events), deliveries=len(self.auditor.deliveries))
 
-    def _sync(self, minutes=1):
+    def latest_time(self):
+        return max(self.world.now, self.auditor.time or self.world.now)
+
+    def settle(self):
+        """Brings the store to the truth, and the clock up to the scope's time."""
+        self.world.now = self.latest_time()
+        self.sync()
+        if not self.is_settled or self.auditor.is_holding:
+            self.clean_sync(minutes=5)
+
+    def _sync(self, minutes=1, *, fleet=None, during=None, is_disturbed=False, **options):
+        """`is_disturbed` says that its cursor may be left unwritten, or that another sync runs too."""
         self.world.now += timedelta(minutes=minutes)
-        result = self.fleet.engine.sync(self.rig.targets[self.cloud])
-        self._end_faults()
+        fleet, target = fleet or self.fleet, options.pop("target", self.target)
+        with during or nullcontext():
+            running = start(lambda: fleet.engine.sync(target, **options))
+            assert wait([running], timeout=30).done, "a sync outlasted its deadline"
+        self._audit(fleet.config.interval, is_narrowed=bool(target.sources[0].cluster_filters))
         self.tally["syncs"] += 1
-        auditor = self.auditor
-        for event in filter(is_record_event, auditor.audit(self.backplane.journal)):
-            assert not self._is_false_removal(event), "something that exists was announced as removed"
-            assert not self.is_settled, "an unchanged cloud made a record event"
-        if len(auditor.published) == len(auditor.events):
+        if not is_disturbed:
+            self.auditors[str(target.scope)].expect_orderly_publishing()
+        return running.result()
+
+    def _audit(self, interval=INTERVAL, *, is_narrowed=False):
+        """`is_narrowed` says that the user has asked for records to be left out."""
+        self._end_faults()
+        self.steady_since, auditor = None, self.auditor
+        audit(self.auditors, self.backplane.journal, interval)
+        for event in filter(is_record_event, auditor.new_events):
+            if is_narrowed and event["data"]["cause"] == "config":
+                self.is_settled = False
+                continue
+            said = event["data"]["summary"]
+            assert not self._is_false_removal(event), (
+                f"something that exists was announced as removed: {said}"
+            )
+            assert not self.is_settled, f"an unchanged cloud made a record event: {said}"
+        if not auditor.unpublished:
             mirror = auditor.subscribers_mirror(self.backplane.objects, self.random)
             assert mirror == auditor.records, "a subscriber's mirror is unlike the snapshot"
-        return result
 
     def _sync_through_an_outage(self, fault):
         """Long enough to raise an alert, and then to raise it again."""
@@ -191,10 +306,29 @@ class Syncs(FleetChanges):
         record = event["data"]["record"]
         if name_of(event) == "node.removed":
             node = self.machines[record["instance_id"]]
-            # A node that moves to a cluster that cannot be read is rightly gone from the one that can.
-            return node in self.world.nodes() and node not in self.moved
+            homes = (c for c in self.world.in_scope(self.cloud, *self.place) if node in c.nodes)
+            return any(not self._seems_deleted(node, record, home) for home in homes)
         return (
             name_of(event).endswith(".removed") and record.get("cluster_name", record["name"]) in self.truth()
+        )
+
+    def _seems_deleted(self, node, record, home):
+        """Whether a node that moved into an unread cluster gave a sign of deletion, or a day passed."""
+        auditor = self.auditor
+        if not any(
+            watch["error"] and watch["name"] == home.name for watch in auditor.head["clusters"].values()
+        ):
+            return False
+        before, after = (
+            [each for each in records.values() if each.get("cluster_id") == record["cluster_id"]]
+            for records in (auditor.old_records, auditor.records)
+        )
+        had = sum(each["record_type"] == "node" and each["state"] != "terminating" for each in before)
+        cluster = auditor.records.get(record["cluster_id"], {"state": "terminating"})
+        return node in self.moved and (
+            "terminating" in (record["state"], cluster["state"])
+            or any(each.get("desired_nodes") is not None and each["desired_nodes"] < had for each in after)
+            or auditor.time - self.moved[node] >= DAY
         )
 
     def _expect_truth(self, otherwise):
@@ -206,63 +340,7 @@ class Syncs(FleetChanges):
         assert self.is_settled, otherwise
 
 
-class SyncsAndHistory(Syncs):
-    """A compaction costs as much as a hundred other steps, so it has a machine of its own."""
-
-    @rule(
-        point=st.tuples(st.sampled_from(["PUT tables", "POST"]), st.integers(0, 12)),
-        fault=st.none() | FAULTS | st.just("a sync"),
-    )
-    def compact(self, point, fault):
-        def sync():
-            self.replace_node(0, "ready")
-            self.fleet.engine.sync(self.rig.targets[self.cloud])
-
-        self.backplane.arm(
-            (point[0], 0) if point[0] == "POST" else point, sync if fault == "a sync" else fault
-        )
-        self._compact(may_fail=fault in ("crash after", "crash before", "landed 400", "400", "403"))
-
-    @rule(point=st.sampled_from([("PUT changes", 0), ("PUT heads", 0), ("PutEvents", 0)]), pick=PICK)
-    def sync_overtaken_by_a_compaction(self, point, pick):
-        self.replace_node(pick, "ready")
-        self.backplane.arm(
-            point, lambda: compact(self.fleet.ledger, self.fleet.config, self.world.now) and None
-        )
-        self.sync()
-
-    def teardown(self):
-        if sys.exception():
-            return
-        self._expect_figures()
-        super().teardown()
-        self.world.now += timedelta(days=1, minutes=1)
-        self._compact(may_fail=False)
-        self._expect_figures()
-        stored = [event.id for event in self.fleet.events(since=self.began - timedelta(days=30))]
-        assert stored == [event["id"] for event in self.auditor.events], "the store lost a committed event"
-        [counted] = self.fleet.sql("SELECT count(*) AS rows, count(DISTINCT id) AS ids FROM events")
-        assert counted == {"rows": len(stored), "ids": len(stored)}, "the tables lost or repeated an event"
-
-    def _compact(self, may_fail):
-        with suppress(*[StoreError] * may_fail):
-            compact(self.fleet.ledger, self.fleet.config, self.world.now)
-        self._end_faults()
-        self.tally["compactions"] += 1
-        self.auditor.audit(self.backplane.journal)
-        objects, head = self.backplane.objects, self.auditor.head
-        assert records_of(objects, head["snapshot"]) == self.auditor.records, "the snapshot was damaged"
-        records_of(objects, head.get("baseline"))
-
-    def _expect_figures(self):
-        now = max(self.world.now, self.auditor.time or self.world.now)
-        [row] = self.fleet.report("gpu-hours", since=self.began - timedelta(days=30), until=now)
-        expected = pytest.approx(self.auditor.observed_gpu_hours(now), abs=0.01)
-        assert (row["held_gpu_hours"] or 0) == expected, "GPU-hours are not those of observed time"
-        self.tally["figures"] += 1
-
-
-def run(machine, rig, *, runs, steps, seed_number=0, tally=None):
+def run(machine, rig, cloud, *, runs, steps, seed_number=0, tally=None):
     """Raises on the first broken invariant, with the steps that led there. Returns what was done."""
     tally = Counter() if tally is None else tally
     chosen = settings(
@@ -275,5 +353,5 @@ def run(machine, rig, *, runs, steps, seed_number=0, tally=None):
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
     )
-    run_state_machine_as_test(seed(seed_number)(lambda: machine(rig, tally)), settings=chosen)
+    run_state_machine_as_test(seed(seed_number)(lambda: machine(rig, cloud, tally)), settings=chosen)
     return tally

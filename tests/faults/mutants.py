@@ -8,27 +8,31 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gpufleet_sim.environment import sealed
 from tests.faults.guards import GUARDS, SOURCE, disabled
 
-_ROUNDS = 12
+_ROUNDS = 48
 _BROKEN = 3
 
 
 def hunt(guard):
     """Runs in a process whose `gpufleet` is the edited copy."""
-    from tests.faults.machine import Syncs, SyncsAndHistory, run
+    from gpufleet.clouds import cloud_names
+    from tests.faults.history_machine import SyncsAndHistory
+    from tests.faults.machine import Syncs, run
+    from tests.faults.mishaps import Mishaps, TwoScopes
     from tests.faults.rig import open_rig
 
-    machine, runs = (SyncsAndHistory, 6) if guard.needs_history else (Syncs, 15)
+    machine = {each.__name__: each for each in (Syncs, Mishaps, TwoScopes, SyncsAndHistory)}[guard.machine]
     tally = Counter()
     with open_rig() as rig:
         try:
-            for seed in range(_ROUNDS):
-                run(machine, rig, runs=runs, steps=50, seed_number=seed, tally=tally)
+            for seed, cloud in zip(range(_ROUNDS), cycle(cloud_names())):
+                run(machine, rig, cloud, runs=4, steps=50, seed_number=seed, tally=tally)
         except* AssertionError as broken:
             print(f"within {tally['steps']:,} steps: {str(broken.exceptions[0]).splitlines()[0]}")
             sys.exit(_BROKEN)

@@ -1,5 +1,6 @@
 """Simulated clouds, S3 and a bus that fail at a chosen point, and real engines pointed at them."""
 
+import json
 import os
 import threading
 from contextlib import ExitStack, contextmanager
@@ -7,15 +8,16 @@ from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from gpufleet import Fleet
+from gpufleet.clouds import cloud_names
 from gpufleet_sim.backplane import Backplane
+from gpufleet_sim.config_file import write_config
 from gpufleet_sim.http import Reply
 from gpufleet_sim.server import simulate
 from gpufleet_sim.weather import Weather
 from gpufleet_sim.world import World
 from tests.support.harness import Harness
 
-CLOUDS = ("yandex", "aws")
-"""One with neither slots nor desired sizes, and one with both."""
 # boto3 retries none of these, so no step sleeps.
 REFUSALS = {
     "400": (400, "BadRequest"),
@@ -26,7 +28,7 @@ REFUSALS = {
 
 
 class TrappedBackplane(Backplane):
-    """Springs one trap, and keeps a journal of the heads and events that it accepted, in order."""
+    """Springs one trap, and keeps a journal of the heads that it accepted and the events that it met."""
 
     _turn = threading.Lock()
     _operation = _fault = None
@@ -57,6 +59,11 @@ class TrappedBackplane(Backplane):
             self._caller_is_dead |= fault == "crash before"
             return _refusal(fault if fault in REFUSALS else "403")
         with self._turn:
+            if operation == "PutEvents":
+                entries = json.loads(request.body)["Entries"]
+                self.journal += [
+                    ("offer", entry | {"Detail": json.loads(entry["Detail"])}) for entry in entries
+                ]
             delivered, reply = len(self.delivered), super().answer(request)
             self.journal += [("delivery", entry) for entry in self.delivered[delivered:]]
             if operation == "PUT heads" and reply.status == 200:
@@ -103,7 +110,9 @@ class ForgetfulWeather(Weather):
         self._lapses[call, cluster] = places, looks, count(1)
 
     def admit(self, call, cluster=None):
-        places, looks, counter = self._lapses.get((call, cluster)) or ((), (), count())
+        # A listing that is not one cluster's, such as a zone's, has the lapse of any cluster.
+        lapses = (lapse for (c, name), lapse in self._lapses.items() if c == call and cluster in (None, name))
+        places, looks, counter = next(lapses, ((), (), count()))
         self._answering.omitted = places if next(counter) in looks else ()
         return super().admit(call, cluster)
 
@@ -121,14 +130,24 @@ class Rig:
         stack.callback(os.environ.update, AWS_ENDPOINT_URL=os.environ["AWS_ENDPOINT_URL"])
         os.environ["AWS_ENDPOINT_URL"] = self.backplane.endpoint
         self.backplane.reset()
-        self.harnesses, self.targets = {}, {}
-        for cloud in CLOUDS:
+        self.harnesses, self.targets, self._variants = {}, {}, {}
+        for cloud in cloud_names():
             server = stack.enter_context(simulate(cloud, self.world))
             server.weather = ForgetfulWeather()
             (folder / cloud).mkdir()
             harness = Harness(folder / cloud, server, store=f"s3://{Backplane.bucket}", bus="gpufleet")
             [self.targets[cloud]], _ = harness.fleet.engine.targets(harness.fleet.sources)
             self.harnesses[cloud] = harness
+
+    def variant(self, cloud, source=None, **settings):
+        """A fleet on the same store whose config differs in these keys."""
+        key, harness = repr((cloud, source, settings)), self.harnesses[cloud]
+        if key not in self._variants:
+            folder = harness.folder / str(len(self._variants))
+            folder.mkdir()
+            path = write_config(folder, [harness.sources[0] | (source or {})], **harness.settings | settings)
+            self._variants[key] = Fleet.load(path, clock=self.world.clock)
+        return self._variants[key]
 
     def reset(self):
         await_stragglers()

@@ -6,8 +6,11 @@ import time
 from collections import Counter
 from itertools import count
 
+from gpufleet.clouds import cloud_names
 from gpufleet_sim.environment import seal_this_process
-from tests.faults.machine import Syncs, SyncsAndHistory, run
+from tests.faults.history_machine import SyncsAndHistory
+from tests.faults.machine import run
+from tests.faults.mishaps import TwoScopes
 from tests.faults.rig import open_rig
 
 
@@ -21,8 +24,10 @@ def main():
     with open_rig() as rig:
         gc.freeze()  # or each full collection walks the SDKs
         for seed in count(options.seed):
-            run(Syncs, rig, runs=40, steps=100, seed_number=seed, tally=tally)
-            run(SyncsAndHistory, rig, runs=4, steps=30, seed_number=seed, tally=tally)
+            for place, cloud in enumerate(cloud_names()):
+                chosen = {"seed_number": seed * 100 + place, "tally": tally}
+                run(TwoScopes, rig, cloud, runs=6, steps=80, **chosen)
+                run(SyncsAndHistory, rig, cloud, runs=2, steps=30, **chosen)
             done = ", ".join(f"{number:,} {what}" for what, number in tally.items())
             took = f"{time.monotonic() - began:.0f} s, {time.process_time():.0f} s of CPU"
             print(f"through seed {seed}: {done}; {took}", flush=True)

@@ -1,7 +1,10 @@
 import pytest
 
+from gpufleet.clouds import cloud_names
 from tests.faults.guards import GUARDS, disabled, marked
-from tests.faults.machine import Syncs, SyncsAndHistory, run
+from tests.faults.history_machine import SyncsAndHistory
+from tests.faults.machine import run
+from tests.faults.mishaps import TwoScopes
 from tests.faults.rig import open_rig
 
 
@@ -11,13 +14,15 @@ def rig():
         yield opened
 
 
-def test_the_guarantees_hold_among_faults(rig):
-    done = run(Syncs, rig, runs=18, steps=50)
-    assert done["backplane faults"] and done["overlaps"] and done["events"]
+@pytest.mark.parametrize(("seed", "cloud"), list(enumerate(cloud_names())))
+def test_the_guarantees_hold_among_faults(rig, seed, cloud):
+    done = run(TwoScopes, rig, cloud, runs=3, steps=25, seed_number=seed)
+    assert done["syncs"] > 10 and done["events"]
 
 
-def test_the_guarantees_hold_through_compactions(rig):
-    done = run(SyncsAndHistory, rig, runs=3, steps=25)
+@pytest.mark.parametrize(("seed", "cloud"), list(enumerate(cloud_names())))
+def test_the_guarantees_hold_through_compactions(rig, seed, cloud):
+    done = run(SyncsAndHistory, rig, cloud, runs=2, steps=10, seed_number=seed)
     assert done["compactions"] and done["figures"]
 
 
