@@ -9,7 +9,7 @@ Guarantee 11: alerts go first.
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class Unsent(NamedTuple):
     event: PackedEvent
 
 
-def publish(ledger: Ledger, bus: Bus, at: HeadAt, in_memory: Iterable[PackedEvent] = ()) -> Published:
+def publish(ledger: Ledger, bus: Bus, at: HeadAt) -> Published:
     """What the current deadline leaves no time for waits for the next sync."""
     head, last = at.head, at.head.chain.last_event
     if not any(cursor.unpublished(last) for cursor in head.cursors.values()):
@@ -60,7 +60,7 @@ def publish(ledger: Ledger, bus: Bus, at: HeadAt, in_memory: Iterable[PackedEven
         cursor = head.cursor(arn)
         if not (cursor and cursor.unpublished(last)):
             return Published()
-        events = unsent_events(ledger, head, cursor, in_memory)
+        events = unsent_events(ledger, head, cursor)
         accepted, problem = _send(bus, events, cursor)
         if accepted or not events:  # There are none if retention has deleted them all.
             # Guard: a bus that was deleted meanwhile has dropped them.
@@ -83,14 +83,9 @@ def give_up_set_aside(ledger: Ledger, bus: Bus, at: HeadAt) -> list[Unsent]:
     return events
 
 
-def unsent_events(
-    ledger: Ledger, head: Head, cursor: Cursor, in_memory: Iterable[PackedEvent] = ()
-) -> list[Unsent]:
-    """In order. Retention spares them for as long as their bus is in use.
-
-    A stored event that equals one `in_memory` is not held twice.
-    """
-    chain, held = ChainReader(ledger, head, skims=True), {each.line: each for each in in_memory}
+def unsent_events(ledger: Ledger, head: Head, cursor: Cursor) -> list[Unsent]:
+    """In order. Retention spares them for as long as their bus is in use."""
+    chain = ChainReader(ledger, head, skims=True)
     found = run_each(chain.change_set, cursor.set_aside)
     if cursor.through < head.chain.last_event:
         for change_set in chain.newest_first():
@@ -102,7 +97,7 @@ def unsent_events(
         refused = cursor.set_aside.get(change_set.key, 0)
         for place, line in enumerate(change_set.events):
             if (number := change_set.header.first_event + place) > cursor.through or refused >> place & 1:
-                yield Unsent(number, change_set.key, place, held.get(line) or PackedEvent.of(line))
+                yield Unsent(number, change_set.key, place, PackedEvent.of(line))
 
     return sorted(each for change_set in found for each in unsent_in(change_set))
 

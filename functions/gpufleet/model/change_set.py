@@ -1,6 +1,7 @@
 """What one commit changed: its events, and the gaps and incidents that history needs."""
 
 import re
+import zlib
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -21,8 +22,16 @@ class Versioned(Model):
 
 class PackedEvent(NamedTuple):
     name: str
-    line: bytes
-    """The CloudEvent as JSON."""
+    body: bytes
+
+    @property
+    def line(self) -> bytes:
+        """The CloudEvent as JSON."""
+        return self.body if self.body.startswith(b"{") else zlib.decompress(self.body)
+
+    def compressed(self) -> "PackedEvent":
+        """The same event in a third of the memory."""
+        return self._replace(body=zlib.compress(self.line, 1))
 
     @classmethod
     def of(cls, line: bytes) -> "PackedEvent":

@@ -14,6 +14,7 @@ from gpufleet.support.values import counted, distinct, only
 from gpufleet_schemas import Baseline, Cluster, Event, EventData, Group, Node
 from gpufleet_schemas.events import TYPE_PREFIX
 
+_MAX_PLAIN_EVENTS = 1000
 _MAX_SUMMARY_CHARACTERS = 400
 _MAX_BROKEN = 100
 _MAX_FIELDS_NAMED = 4
@@ -40,7 +41,8 @@ def numbered(run: Run, drafts: Iterable[Draft], first: int) -> list[PackedEvent]
             sequence=f"{number:016d}",
             data=data,
         )
-        events.append(PackedEvent(name, event.model_dump_json().encode()))
+        packed = PackedEvent(name, event.model_dump_json().encode())
+        events.append(packed if len(events) < _MAX_PLAIN_EVENTS else packed.compressed())
     return events
 
 

@@ -286,7 +286,7 @@ class Engine:
         if self.bus and result.packed_events:
             with deadline(remaining() * _EARLY_PUBLISHING_SHARE):
                 result = replace(
-                    result, published=publish(self.ledger, self.bus, at, result.packed_events).sent
+                    result, published=publish(self.ledger, self.bus, at).sent
                 )
         return at, result, commit.snapshot
 
