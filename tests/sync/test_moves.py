@@ -37,6 +37,17 @@ def test_a_node_that_moves_into_an_unreadable_cluster_is_kept_stale(harness_for,
     assert [name for name in harness.names() if name.startswith("node.")] == ["node.changed"]
 
 
+@pytest.mark.parametrize("cloud", ["aws", "oci", "yandex"])
+def test_a_node_that_moves_into_a_held_cluster_is_not_removed(harness_for, world, cloud):
+    source, target = (world.add_cluster(cloud, name, 3).groups[0] for name in ("source", "target"))
+    harness = harness_for(cloud)
+    harness.events()
+    blinking, target.nodes[:] = list(target.nodes), [source.nodes.pop()]
+    assert [name for name in harness.names() if name.startswith("node.")] == []
+    target.nodes += blinking
+    assert [name for name in harness.names() if name.startswith("node.")] == ["node.changed"]
+
+
 @pytest.mark.parametrize("first", [0, 1], ids=["old scope first", "new scope first"])
 def test_a_cluster_that_moves_to_another_scope_is_counted_once(harness_for, world, first):
     cluster = world.add_cluster("yandex", "train", 4)

@@ -96,6 +96,13 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
     for id in statuses.keys() & previous.keys() - snapshot.keys():
         staying = {node.id: node for node in previous[id].nodes.values() if node.id not in elsewhere}
         snapshot[id] = replace(previous[id], nodes=staying)
+    # A held cluster takes no newcomer, so a node that has moved into one stays where it was.
+    unplaced = present - nodes_by_id(snapshot).keys() if missing else set()
+    for id in observed.keys() & previous.keys():
+        left = (previous[id].nodes[node] for node in unplaced & previous[id].nodes.keys())
+        if waiting := {node.id: node for node in left if node.group in snapshot[id].groups}:
+            snapshot[id] = replace(snapshot[id], nodes={**snapshot[id].nodes, **waiting})
+            missing |= dict.fromkeys(waiting, now)
     return Accepted(snapshot, listing, statuses, observed, missing, gaps, warnings)
 
 
