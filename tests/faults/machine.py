@@ -313,12 +313,12 @@ class Syncs(FleetChanges):
         )
 
     def _seems_deleted(self, node, record, home):
-        """Whether a node that moved into an unread cluster gave a sign of deletion, or a day passed."""
+        """Whether a node that moved out of sight gave a sign of deletion, or a day has passed."""
         auditor = self.auditor
-        if not any(
-            watch["error"] and watch["name"] == home.name for watch in auditor.head["clusters"].values()
-        ):
-            return False
+        watches = [watch for watch in auditor.head["clusters"].values() if watch["name"] == home.name]
+        if not any(watch["error"] for watch in watches):
+            is_held = any(watch["held_since"] for watch in watches)
+            return is_held and record["cluster_id"] not in auditor.records
         before, after = (
             [each for each in records.values() if each.get("cluster_id") == record["cluster_id"]]
             for records in (auditor.old_records, auditor.records)
