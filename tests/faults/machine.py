@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule, run_state_machine_as_test
 
 from gpufleet.clouds import cloud_named
+from gpufleet.model.evidence import Evidence
+from gpufleet.store.evidence import add_evidence
 from gpufleet.support.threads import start
 from gpufleet_sim.weather import Fault
 from tests.faults.auditor import BUS, INTERVAL, Auditor, audit, is_record_event, name_of
@@ -184,6 +186,20 @@ class Syncs(FleetChanges):
         self.slow_rules.add("burst")
         self.tally["bursts"] += 1
 
+    @precondition(lambda self: cloud_named(self.cloud).traits.takes_evidence)
+    @rule(pick=PICK)
+    def report_a_fault_after_its_repair(self, pick):
+        node = self.sound_cluster(pick, 2).nodes[0]
+        self.settle()
+        report = Evidence(node.instance_id, self.world.now, "XID 79")
+        for change in (self.world.fail, self.world.recover):
+            change(node)
+            self.changed()
+            self.sync()
+        add_evidence(self.fleet.ledger.objects, self.target.scope, [report], self.world.now)
+        self.sync()
+        self.tally["late reports"] += 1
+
     @rule(point=SYNC_POINTS, pick=PICK)
     def sync_overtaken_by_another(self, point, pick):
         self.fail_node(pick)
@@ -306,6 +322,8 @@ class Syncs(FleetChanges):
         record = event["data"]["record"]
         if name_of(event) == "node.removed":
             node = self.machines[record["instance_id"]]
+            if node in self.moved and node.instance_id != record["instance_id"]:
+                return False  # It has another cluster and another machine, so nothing of it is left.
             homes = (c for c in self.world.in_scope(self.cloud, *self.place) if node in c.nodes)
             return any(not self._seems_deleted(node, record, home) for home in homes)
         return (

@@ -1,14 +1,15 @@
 """Shows that the machines can fail: `python -m tests.faults.mutants [NAME ...]`.
 
-Each guard is disabled in turn, in a temporary copy of the source, and a machine must break an invariant.
+Each guard is disabled in turn, in a temporary copy of the source, and a machine must break an invariant
+in a round that the true source passes.
 """
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
 from collections import Counter
-from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,8 +20,8 @@ _ROUNDS = 48
 _BROKEN = 3
 
 
-def hunt(guard):
-    """Runs in a process whose `gpufleet` is the edited copy."""
+def hunt(guard, seeds):
+    """Runs in a process of its own, whose `gpufleet` may be the edited copy."""
     from gpufleet.clouds import cloud_names
     from tests.faults.history_machine import SyncsAndHistory
     from tests.faults.machine import Syncs, run
@@ -28,32 +29,44 @@ def hunt(guard):
     from tests.faults.rig import open_rig
 
     machine = {each.__name__: each for each in (Syncs, Mishaps, TwoScopes, SyncsAndHistory)}[guard.machine]
-    tally = Counter()
+    clouds, tally = list(cloud_names()), Counter()
     with open_rig() as rig:
+        gc.freeze()  # or each full collection walks the SDKs
         try:
-            for seed, cloud in zip(range(_ROUNDS), cycle(cloud_names())):
-                run(machine, rig, cloud, runs=4, steps=50, seed_number=seed, tally=tally)
+            for seed in seeds:
+                run(machine, rig, clouds[seed % len(clouds)], runs=4, steps=50, seed_number=seed, tally=tally)
         except* AssertionError as broken:
-            print(f"within {tally['steps']:,} steps: {str(broken.exceptions[0]).splitlines()[0]}")
+            print(f"{seed} within {tally['steps']:,} steps: {str(broken.exceptions[0]).splitlines()[0]}")
             sys.exit(_BROKEN)
     print(f"after {tally['steps']:,} steps")
 
 
-def is_caught(name):
+def _hunted(name, seeds, source):
+    code = f"from tests.faults.mutants import GUARDS, hunt; hunt(GUARDS[{name!r}], {seeds!r})"
+    environment = sealed(os.environ) | {"PYTHONPATH": str(source.parent)}
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+
+
+def is_caught(name, sound_rounds):
     with TemporaryDirectory() as folder:
         copy = shutil.copytree(SOURCE, Path(folder) / "gpufleet")
         file, text = disabled(name)
         (copy / file).write_text(text, encoding="utf-8")
-        code = f"from tests.faults.mutants import GUARDS, hunt; hunt(GUARDS[{name!r}])"
-        environment = sealed(os.environ) | {"PYTHONPATH": folder}
-        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+        done = _hunted(name, range(_ROUNDS), copy)
     # A crash is no catch: the edit itself may be at fault.
-    verdict = {_BROKEN: "caught", 0: "SURVIVED"}.get(done.returncode, f"CRASHED\n{done.stderr}")
+    verdict = {_BROKEN: "caught by seed", 0: "SURVIVED"}.get(done.returncode, f"CRASHED\n{done.stderr}")
+    caught = done.returncode == _BROKEN
+    if caught and (round := (GUARDS[name].machine, int(done.stdout.split()[0]))) not in sound_rounds:
+        if caught := not _hunted(name, [round[1]], SOURCE).returncode:
+            sound_rounds.add(round)
+        else:
+            verdict = "THE TRUE SOURCE FAILS TOO, at seed"
     print(f"{name}: {verdict} {done.stdout.strip()}", flush=True)
-    return done.returncode == _BROKEN
+    return caught
 
 
 if __name__ == "__main__":
-    verdicts = [is_caught(name) for name in sys.argv[1:] or GUARDS]
+    passed = set()
+    verdicts = [is_caught(name, passed) for name in sys.argv[1:] or GUARDS]
     print(f"{sum(verdicts)} of {len(verdicts)} caught")
     sys.exit(not all(verdicts))

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from gpufleet.clouds import cloud_names
@@ -11,7 +13,9 @@ from tests.faults.rig import open_rig
 @pytest.fixture(scope="module")
 def rig():
     with open_rig() as opened:
+        gc.freeze()  # or each full collection walks the SDKs
         yield opened
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize(("seed", "cloud"), list(enumerate(cloud_names())))

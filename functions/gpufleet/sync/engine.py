@@ -285,9 +285,7 @@ class Engine:
         at, result = self._commit(start, commit)
         if self.bus and result.packed_events:
             with deadline(remaining() * _EARLY_PUBLISHING_SHARE):
-                result = replace(
-                    result, published=publish(self.ledger, self.bus, at).sent
-                )
+                result = replace(result, published=publish(self.ledger, self.bus, at).sent)
         return at, result, commit.snapshot
 
     def _run(self, head: Head, discovered: bool = False, at: datetime | None = None) -> Run:
