@@ -30,7 +30,7 @@ class Draft(NamedTuple):
 
 def numbered(run: Run, drafts: Iterable[Draft], first: int) -> list[PackedEvent]:
     """Each is packed as it comes, since a storm's events would not fit in memory as models."""
-    events, scope = [], str(run.scope)
+    events, scope = list[PackedEvent](), str(run.scope)
     for number, (name, subject, data) in enumerate(drafts, first):
         event = Event(
             id=run.new_id(f"event {number}"),
