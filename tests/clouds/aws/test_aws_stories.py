@@ -125,10 +125,10 @@ ALSO_WITHOUT_LOGICAL_IDS = [name for name in STORIES if "replacement" in name or
 
 
 @pytest.fixture
-def stage(harness_for, world, backplane):
+def stage(harness_for, world):
     def build(continuous=True):
         life = Life(world, world.add_cluster("aws", "train", 4, continuous=continuous))
-        harness = harness_for("aws", store=f"s3://{backplane.bucket}")
+        harness = harness_for("aws")
         life.objects = harness.fleet.ledger.objects
         return harness, life
 
