@@ -54,9 +54,9 @@ def test_in_a_variable_or_a_profile(server, connect, write_profiles, monkeypatch
 @pytest.mark.parametrize("key", ["role", "external_id"])
 def test_in_a_value_that_sts_repeats(server, connect, secret, key):
     server.canned["AssumeRole"] = refusal(secret)
-    with pytest.raises(Denied, match="No access to") as raised:
+    with pytest.raises(Denied, match="AccessDenied") as raised:
         connect(**{"role": "read", key: secret}).list_clusters()
-    assert secret not in str(raised.value)
+    assert secret not in str(raised.value) and "No access to" not in str(raised.value)
 
 
 @pytest.mark.parametrize(("key", "form"), [("profile", "{}"), ("credentials", "env:{}")])
