@@ -55,6 +55,8 @@ class Guard(NamedTuple):
     edit: Callable
     machine: str = "Syncs"
     """The smallest state machine that has the rules to catch it."""
+    cloud: str | None = None
+    """If only one cloud can show it."""
 
 
 @cache
@@ -128,8 +130,8 @@ GUARDS = {
         giving("timedelta(seconds=self.interval_seconds)"), "SyncsAndHistory"
     ),
     "a rewound commit is read with its corrected times": Guard(never, "SyncsAndHistory"),
-    "a listing proves absence only for its own clusters": Guard(never),
-    "evidence that is older than the last word on its machine is ignored": Guard(giving("True")),
+    "a listing proves absence only for its own clusters": Guard(never, cloud="oci"),
+    "evidence that is older than the last word on its machine is ignored": Guard(giving("True"), cloud="aws"),
     "a gap is recorded": Guard(skipped, "SyncsAndHistory"),
     "cleaning spares a sync in flight": Guard(giving("True"), "SyncsAndHistory"),
 }

@@ -255,8 +255,9 @@ class Syncs(FleetChanges):
                 self.world.recover(node)
             self.world.resize(cluster, cluster.groups[0].desired)
         self.changed()
-        # A hold takes a second read to end. A lost node with no desired size is then awaited for a day.
-        for pause in (timedelta(), INTERVAL, DAY):
+        # A hold takes a second read to end. A lost node with no desired size is then awaited for a day,
+        # and a leap of a day counts only once another has confirmed it.
+        for pause in (timedelta(), INTERVAL, DAY, DAY):
             self.world.now = self.latest_time() + pause
             self.sync()
             if self.is_settled and not self.auditor.open_alerts:

@@ -29,7 +29,7 @@ def hunt(guard, seeds):
     from tests.faults.rig import open_rig
 
     machine = {each.__name__: each for each in (Syncs, Mishaps, TwoScopes, SyncsAndHistory)}[guard.machine]
-    clouds, tally = list(cloud_names()), Counter()
+    clouds, tally = [guard.cloud] if guard.cloud else list(cloud_names()), Counter()
     with open_rig() as rig:
         gc.freeze()  # or each full collection walks the SDKs
         try:
@@ -56,8 +56,8 @@ def is_caught(name, sound_rounds):
     # A crash is no catch: the edit itself may be at fault.
     verdict = {_BROKEN: "caught by seed", 0: "SURVIVED"}.get(done.returncode, f"CRASHED\n{done.stderr}")
     caught = done.returncode == _BROKEN
-    if caught and (round := (GUARDS[name].machine, int(done.stdout.split()[0]))) not in sound_rounds:
-        if caught := not _hunted(name, [round[1]], SOURCE).returncode:
+    if caught and (round := (*GUARDS[name][1:], int(done.stdout.split()[0]))) not in sound_rounds:
+        if caught := not _hunted(name, [round[-1]], SOURCE).returncode:
             sound_rounds.add(round)
         else:
             verdict = "THE TRUE SOURCE FAILS TOO, at seed"
