@@ -37,6 +37,7 @@ BUS_STATES = (
     "throttling",
     "up",
 )
+_UNREADABLE = (None, "every call", "list_call", "members_call")
 
 
 @contextmanager
@@ -132,20 +133,20 @@ class Syncs(FleetChanges):
                 self.weather.omit(self.server.list_call, None, [self.world.clusters.index(cluster)], [1])
             self._sync()
 
-    @rule(pick=PICK, missing=st.sampled_from(["cluster", 8, 3, 7]), between=st.none() | st.booleans())
+    @rule(pick=PICK, missing=st.sampled_from(["cluster", 8, 3, 7]), between=st.sampled_from(_UNREADABLE))
     def blink(self, pick, missing, between):
         """A cluster, or over a quarter of its nodes, is missing twice.
 
-        Either a minute lies between, or a day in which the scope or else the cluster could not be read.
+        Either a minute lies between, or a day in which something could not be read.
         """
         cluster = self.sound_cluster(pick, 8)
         self.settle()
         nodes = cluster.groups[0].nodes
         gone = (self.world.clusters, [cluster]) if missing == "cluster" else (nodes, nodes[:missing])
         self._sync(during=hidden(*gone))
-        if between is not None:
-            call = (self.server.list_call, None) if between else (self.server.members_call, cluster.name)
-            self.weather.inject("denied", call[0], cluster=call[1])
+        if between:
+            call = getattr(self.server, between, None)
+            self.weather.inject("denied", call, cluster=cluster.name if between == "members_call" else None)
             self._sync(minutes=24 * 60)
         self._sync(during=hidden(*gone))
         self.sync()
@@ -311,7 +312,7 @@ class Syncs(FleetChanges):
     def _sync_through_an_outage(self, fault):
         """Long enough to raise an alert, and then to raise it again."""
         for _ in range(3):
-            self.weather.inject(fault, self.server.list_call)
+            self.weather.inject(fault)
             assert self._sync(minutes=16).outcome == "failed", "an outage went unreported"
 
     def _end_faults(self):

@@ -64,7 +64,7 @@ class Mishaps(Syncs):
     @rule()
     def retire_and_undo(self):
         if not self.auditor.time:  # Only a scope that has a head can be retired.
-            self.weather.inject("denied", self.server.list_call)
+            self.weather.inject("denied")
             self._sync()
         self.changed()
         for undo in (False, True):
