@@ -22,6 +22,8 @@ class FleetChanges(RuleBasedStateMachine):
         self.world, self.cloud, self.place = world, None, None
         self.machines, self.moved = {}, {}
         """Each instance id that there has been with its node, and when nodes first changed cluster."""
+        self.maintained = set()
+        """The machines that have been in maintenance."""
         self.is_settled = False
         """The store is known to equal the truth."""
         self.steady_since = None
@@ -38,6 +40,7 @@ class FleetChanges(RuleBasedStateMachine):
     def changed(self):
         self.is_settled, self.steady_since = False, None
         self.machines |= {node.instance_id: node for node in self.world.nodes()}
+        self.maintained |= {node.instance_id for node in self.world.nodes() if node.state == "maintenance"}
 
     def sound_cluster(self, pick, size):
         """A cluster that is made to have this many nodes, all ready."""

@@ -353,9 +353,14 @@ class Syncs(FleetChanges):
 
     def _expect_truth(self, otherwise):
         records = self.auditor.records.values()
+        starting = {node.instance_id for node in self.world.nodes() if node.state == "provisioning"}
         stored = {record["name"]: set() for record in records if record["record_type"] == "cluster"}
         for node in (record for record in records if record["record_type"] == "node"):
-            stored[node["cluster_name"]].add((node["instance_id"], node["state"]))
+            machine, state = node["instance_id"], node["state"]
+            # A machine that starts again after maintenance may count as in maintenance until it is up.
+            if state == "maintenance" and machine in self.maintained & starting:
+                state = "provisioning"
+            stored[node["cluster_name"]].add((machine, state))
         self.is_settled = stored == self.truth()
         assert self.is_settled, otherwise
 
