@@ -71,7 +71,7 @@ def rows(events: int, sql_rows: int) -> Iterator[tuple[object, ...]]:
                 pool.submit(lengthen, config, events).result()
             shape = f"{events:,} events, {clusters * nodes:,} a sync"
             yield measured(f"`events --event alerts`, {shape}", config, "events", "--event", "alerts")
-            for format in FORMATS if scopes > 1 else ("json",):
+            for format in FORMATS if scopes > 1 else ():
                 yield measured(f"`events -o {format}`, {shape}", config, "events", "-o", format)
             if scopes > 1:
                 query = (

@@ -142,13 +142,22 @@ class Syncs(FleetChanges):
         cluster = self.sound_cluster(pick, 8)
         self.settle()
         nodes = cluster.groups[0].nodes
-        gone = (self.world.clusters, [cluster]) if missing == "cluster" else (nodes, nodes[:missing])
-        self._sync(during=hidden(*gone))
+
+        def sync_without_them():
+            if missing == "cluster":
+                self._sync(during=hidden(self.world.clusters, [cluster]))
+            elif self.cloud == "oci":  # Its size follows its nodes, so hiding them would be a scale-down.
+                self.weather.omit(self.server.members_call, cluster.name, range(missing), [1, 2])
+                self._sync()
+            else:
+                self._sync(during=hidden(nodes, nodes[:missing]))
+
+        sync_without_them()
         if between:
             call = getattr(self.server, between, None)
             self.weather.inject("denied", call, cluster=cluster.name if between == "members_call" else None)
             self._sync(minutes=24 * 60)
-        self._sync(during=hidden(*gone))
+        sync_without_them()
         self.sync()
         self.tally["blinks"] += 1
 
@@ -199,6 +208,8 @@ class Syncs(FleetChanges):
             self.sync()
         add_evidence(self.fleet.ledger.objects, self.target.scope, [report], self.world.now)
         self.sync()
+        # A rewind of the scope's time would let the report in again. The manual names this limit.
+        del self.backplane.objects[f"evidence/{self.target.scope}.json"]
         self.tally["late reports"] += 1
 
     @rule(point=SYNC_POINTS, pick=PICK)
