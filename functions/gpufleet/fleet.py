@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, TypeVar, Unpack
 
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
@@ -18,6 +18,7 @@ from gpufleet.inventory.event_log import EventLog
 from gpufleet.inventory.filters import Choice, Filter, FilterArguments
 from gpufleet.inventory.status import Status, read_status
 from gpufleet.model.scope import Scope
+from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
 from gpufleet.support.logs import logger
@@ -31,9 +32,11 @@ if TYPE_CHECKING:
     from gpufleet.access.check import Finding
     from gpufleet.history.queries import History, Rows
     from gpufleet.history.tables.compactor import Compacted
+    from gpufleet.repair import Fault
     from gpufleet.sync.discover import Target
     from gpufleet.sync.engine import Engine, SyncResult
 
+R = TypeVar("R")
 Clock = Callable[[], datetime]
 
 _PARALLEL_SCOPES = 16
@@ -142,13 +145,13 @@ class Fleet:
     def clusters(
         self, at: When | None = None, **filters: Unpack[FilterArguments]
     ) -> list[listing.ClusterRow]:
-        return listing.list_clusters(*self._views(at, filters))
+        return self._listed(listing.list_clusters, at, filters)
 
     def groups(self, at: When | None = None, **filters: Unpack[FilterArguments]) -> list[listing.GroupRow]:
-        return listing.list_groups(*self._views(at, filters))
+        return self._listed(listing.list_groups, at, filters)
 
     def nodes(self, at: When | None = None, **filters: Unpack[FilterArguments]) -> list[listing.NodeRow]:
-        return listing.list_nodes(*self._views(at, filters))
+        return self._listed(listing.list_nodes, at, filters)
 
     def events(
         self,
@@ -197,27 +200,42 @@ class Fleet:
         """One self-contained page."""
         from gpufleet.history.html.page import render_page
 
-        return render_page(self.history(), *parse_window(since, until, self.now()))
+        history = self.history()
+        return history.gathered(lambda: render_page(history, *parse_window(since, until, self.now())))
 
     def compact(self, *, rebuild: bool = False) -> "Compacted":
         """Bring the history tables up to date and clean the store, as the deployed stack does by itself."""
         from gpufleet.history.tables.compactor import compact
         from gpufleet.sync.neighbours import refuse_other_settings, shared_settings
 
-        for head in self.ledger.heads():
+        for head in self.ledger.sound_heads(Damage()):  # The compaction reports any damage.
             refuse_other_settings(head, {"retention": shared_settings(self.config)["retention"]})
         return compact(self.ledger, self.config, self.now(), seconds=float("inf"), rebuild=rebuild)
+
+    def repair(self, apply: bool = False) -> list["Fault"]:
+        """Verify the whole store, and say what mends it and what is lost. Only `apply` writes anything."""
+        from gpufleet.repair import repair
+
+        return repair(self.ledger, self.config, self.now(), apply=apply)
 
     def history(self) -> "History":
         from gpufleet.history.queries import History
 
         return History(self.ledger, self.config, self.now())
 
-    def _views(self, at: When | None, filters: FilterArguments) -> tuple[list[listing.ClusterView], Filter]:
-        wanted, now = Filter.of(filters), self.now()
+    def _listed(
+        self,
+        rows_of: Callable[[list[listing.ClusterView], Filter], R],
+        at: When | None,
+        filters: FilterArguments,
+    ) -> R:
+        wanted, damage = Filter.of(filters), Damage()
         if at is None:
-            return listing.current_views(self.ledger, now, wanted), wanted
-        return [listing.ClusterView(*view) for view in self.history().at(at)], wanted
+            return damage.checked(
+                rows_of(listing.current_views(self.ledger, self.now(), wanted, damage), wanted)
+            )
+        history = self.history()
+        return history.gathered(lambda: rows_of([listing.ClusterView(*v) for v in history.at(at)], wanted))
 
     def _tidy_folder(self) -> None:
         """A folder has no scheduled compactor. Its failure costs only disk space, so it fails no sync."""

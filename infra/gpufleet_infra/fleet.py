@@ -7,6 +7,7 @@ from constructs import Construct
 
 from gpufleet.config import Config
 from gpufleet.handlers.messages import HYPERPOD_CLOUD
+from gpufleet.history import tables
 from gpufleet.store.objects import bucket_and_prefix
 from gpufleet_infra.alarms import Alarms
 from gpufleet_infra.analytics import Analytics
@@ -17,6 +18,8 @@ from gpufleet_infra.nag import acknowledge
 from gpufleet_infra.problems import check_deployable
 from gpufleet_infra.subscriptions import Subscriptions
 from gpufleet_schemas.events import EVENT_SOURCE
+
+_OLD_VERSION_DAYS = 7
 
 
 class GpuFleet(Construct):
@@ -42,7 +45,7 @@ class GpuFleet(Construct):
         self.monitoring = Monitoring(self, "Monitoring", config, list(self.syncs.values()), self.alarms)
 
     def _bucket(self) -> s3.IBucket:
-        name, _ = bucket_and_prefix(self.config.store)
+        name, root = bucket_and_prefix(self.config.store)
         if self.config.deploy.existing_bucket:
             return s3.Bucket.from_bucket_name(self, "Bucket", name)
         # Kept on destroy, but not when a first deploy rolls back: its name would block the second.
@@ -55,8 +58,17 @@ class GpuFleet(Construct):
             encryption=s3.BucketEncryption.S3_MANAGED,
             enforce_ssl=True,
             removal_policy=kept,
-            # No object expires by age: S3 cannot see which ones a head still points to.
-            lifecycle_rules=[s3.LifecycleRule(abort_incomplete_multipart_upload_after=Duration.days(1))],
+            versioned=True,
+            # No current object expires by age: S3 cannot see which ones a head still points to.
+            lifecycle_rules=[
+                s3.LifecycleRule(
+                    abort_incomplete_multipart_upload_after=Duration.days(1),
+                    noncurrent_version_expiration=Duration.days(_OLD_VERSION_DAYS),
+                    expired_object_delete_marker=True,
+                ),
+                # These are rewritten all day, and can be made again.
+                s3.LifecycleRule(prefix=root + tables.PREFIX, noncurrent_version_expiration=Duration.days(1)),
+            ],
         )
         if bucket.policy:
             bucket.policy.apply_removal_policy(kept)

@@ -93,6 +93,11 @@ class Backplane(HttpServer):
         after = query.get("continuation-token") or query.get("start-after", "")
         objects, prefix = self.objects.copy(), query.get("prefix", "")
         keys = sorted(key for key in objects if key.startswith(prefix) and key > after)
+        if query.get("delimiter") == "/":
+            below = (key.removeprefix(prefix).partition("/") for key in keys)
+            folders = sorted({f"{prefix}{name}/" for name, slash, _ in below if slash})
+            body = "".join(f"<CommonPrefixes><Prefix>{escape(f)}</Prefix></CommonPrefixes>" for f in folders)
+            return Reply(f"<ListBucketResult>{body}</ListBucketResult>".encode())
         more = len(keys) > _PAGE
         body = f"<IsTruncated>{str(more).lower()}</IsTruncated>"
         body += f"<NextContinuationToken>{escape(keys[_PAGE - 1])}</NextContinuationToken>" if more else ""

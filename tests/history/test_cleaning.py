@@ -57,6 +57,8 @@ def test_a_losers_objects_are_deleted_and_the_winners_kept(story, site):
 
 
 def test_objects_that_a_sync_could_still_commit_stay_until_the_head_moves_on(story, site):
+    for _ in range(4):  # A day of syncs vouches for the first one's clock.
+        site.sync(6 * HOUR)
     site.now += HOUR
     site.change(site.node, state="failed")
     start, slow = site.prepare()
@@ -102,6 +104,7 @@ def test_retention_drops_old_days_and_changes_no_later_answer_even_after_a_rebui
 
 
 def test_retention_spares_change_sets_that_are_unpublished(story, site):
+    site.interval = 12 * HOUR  # So that a day is no leap.
     site.flap(site.node, 4, after=DAY, has_bus=True)
     story.configure(retention="1d")
     story.compact()
@@ -109,6 +112,7 @@ def test_retention_spares_change_sets_that_are_unpublished(story, site):
 
 
 def test_a_missing_change_set_is_an_error_with_or_without_retention(story, site):
+    site.interval = 12 * HOUR  # So that a day is no leap.
     site.flap(site.node, 4, after=DAY)
     story.configure(retention="2d")
     for _ in ("whole", "cut"):

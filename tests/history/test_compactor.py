@@ -85,7 +85,7 @@ def test_after_days_down_each_run_that_is_out_of_time_still_makes_progress(story
 def test_a_lost_table_is_an_error_until_the_tables_are_rebuilt(story, site):
     expected = totals(story)
     story.ledger.objects.delete([NODE_HISTORY.key(START.date())])
-    with pytest.raises(StoreError, match=r"data.parquet is missing. Delete .*manifest.json"):
+    with pytest.raises(StoreError, match=r"data.parquet is missing. Run `gpufleet repair`"):
         totals(story)
     story.compact(rebuild=True)
     assert totals(story) == expected

@@ -40,6 +40,7 @@ def definitions(stack):
         ("heads", {"Get"}),
         ("snapshots", {"Get", "Delete"}),
         ("changes", {"Get", "Delete"}),
+        ("overflow", {"Get", "Delete"}),
         ("retention", {"Get", "Put"}),
         ("tables", {"Get", "Put", "Delete"}),
         ("discovery", set()),

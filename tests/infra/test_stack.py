@@ -140,6 +140,11 @@ def test_the_bucket_is_private_encrypted_and_tls_only_and_outlives_the_stack_wit
     assert (rule["Effect"], rule["Condition"]) == ("Deny", {"Bool": {"aws:SecureTransport": "false"}})
     for type in ("AWS::S3::Bucket", "AWS::S3::BucketPolicy"):
         assert stack.resources[stack.id(type, "FleetBucket")]["DeletionPolicy"] == "RetainExceptOnCreate"
+    assert bucket["VersioningConfiguration"] == {"Status": "Enabled"}
+    whole, _ = bucket["LifecycleConfiguration"]["Rules"]
+    assert whole["ExpiredObjectDeleteMarker"] and whole["NoncurrentVersionExpiration"] == {
+        "NoncurrentDays": 7
+    }
     for rule in bucket["LifecycleConfiguration"]["Rules"]:
         if "ExpirationInDays" in rule:
             assert not any(f"fleet/{live}".startswith(rule.get("Prefix", "")) for live in SYNC_PREFIXES)

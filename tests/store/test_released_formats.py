@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpufleet import Fleet
+from gpufleet.config import parse_config
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.observation import Observation
 from gpufleet.model.scope import Scope
@@ -15,6 +16,7 @@ from gpufleet.reconcile import reconcile
 from gpufleet.store.formats import encode_head
 from gpufleet.sync.commit import write_commit
 from gpufleet.sync.engine import new_run
+from tests.history.story import HOUR, Story
 from tests.store.released.record import answers
 
 
@@ -84,3 +86,27 @@ def test_a_sync_carries_on_with_its_incidents_and_backlog_and_makes_no_event(rel
     assert sorted(entry["Detail"]["id"] for entry in backplane.delivered) == sorted(waiting)
     assert (after.health.incidents, after.health.alerts) == ((incident,), before.health.alerts)
     assert json.loads(fleet.ledger.objects.get(f"heads/{scope}.json").body)["format"] == FORMAT
+
+
+def test_tables_with_older_columns_are_rebuilt_alike_after_retention_has_cut_the_chain(tmp_path):
+    story = Story(tmp_path)
+    site = story.site(interval=6 * HOUR)
+    _, [node, _] = site.add_cluster("train")
+    site.sync()
+    site.flap(node, 15, after=6 * HOUR)
+    story.configure(retention="1d")
+    story.compact()
+    assert len(story.stored("changes/")) < 16
+    expected = [story.history().report(name) for name in ("gpu-hours", "reliability", "incidents")]
+    files, found = story.files(), json.loads((tmp_path / "tables/manifest.json").read_text())
+    older = {key: found[key] for key in ("marks", "first_day", "last_day", "kept_from", "swept")}
+    (tmp_path / "tables/manifest.json").write_text(json.dumps(older | {"format": 1, "columns": "older"}))
+    story.compact()
+    assert [story.history().report(name) for name in ("gpu-hours", "reliability", "incidents")] == expected
+    assert story.files()["events"] == files["events"]
+
+    (tmp_path / f"retention/{site.scope}.json").unlink()
+    fleet = Fleet(parse_config({"store": str(tmp_path)}, tmp_path), clock=lambda: story.now)
+    assert [fault.mended for fault in fleet.repair(apply=True)] == [True]
+    story.compact(rebuild=True)
+    assert [story.history().report(name) for name in ("gpu-hours", "reliability", "incidents")] == expected

@@ -9,9 +9,12 @@ from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.errors import BusError, StoreError
-from gpufleet.model.head import Reads
+from gpufleet.model.head import Head, Reads
 from gpufleet.model.scope import Scope
+from gpufleet.store.chain import ChainReader
+from gpufleet.store.damage import Damage
 from gpufleet.store.layout import DISCOVERY
+from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Objects
 from gpufleet.support.failures import CloudError, Denied, as_cloud_error
 from gpufleet.support.threads import run_each
@@ -52,7 +55,7 @@ def check(engine: Engine, sources: tuple[Source, ...]) -> list[Finding]:
     objects = engine.ledger.objects
     store = f"store {objects.address('')}"
     findings += [
-        _attempt(store, "list and read", engine.ledger.heads),
+        _attempt(store, "list and read", partial(_read_store, engine.ledger)),
         _attempt(store, "conditional write", partial(_probe_writes, objects)),
     ]
     if bus := engine.bus:
@@ -133,6 +136,17 @@ def _attempt(subject: str, call: str, work: Callable[[], object]) -> Finding:
     except (StoreError, BusError) as error:
         return Finding(subject, call, "failed", cause=str(error))
     return Finding(subject, call, "ok")
+
+
+def _read_store(ledger: Ledger) -> None:
+    """What the next sync needs. `gpufleet repair` reads all the rest."""
+
+    def read(head: Head) -> None:
+        ledger.snapshot(head)
+        next(ChainReader(ledger, head).newest_first(), None)
+
+    damage = Damage()
+    damage.checked(ledger.each_head(read, damage))
 
 
 def _probe_writes(objects: Objects) -> None:

@@ -80,8 +80,9 @@ def events(
         print_events([fleet.send_test_event(matching)], output)
         return
     log = fleet.event_log(since, until, **filters)
-    first, found = peek(log.stream(matching))
-    print_events(found, output)
+    with options.streamed(log.stream(matching)) as stream:
+        first, found = peek(stream)
+        print_events(found, output)
     if first is None and not follow and output is Format.table:
         say("No events.")
     while follow:

@@ -55,9 +55,12 @@ def _export(
     config: Path | None,
 ) -> None:
     filters["state"] = filters["state"] or _RUNNING
-    text = as_json(render(options.load(config).nodes(**filters)), indent=2)
+    fleet = options.load(config)
     if file is None:
-        return print(text)
+        with options.answer_to(lambda: fleet.nodes(**filters)) as nodes:
+            return print(as_json(render(nodes), indent=2))
+    # Damage ends the command here, so a file is never replaced by a partial one.
+    text = as_json(render(fleet.nodes(**filters)), indent=2)
     draft = file.with_name(f".{file.name}.tmp")
     try:
         draft.write_text(f"{text}\n", encoding="utf-8")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.cli.options import ConfigFile, Output, Since, Until, examples, load
+from gpufleet.cli.options import ConfigFile, Output, Since, Until, answer_to, examples, load, streamed
 from gpufleet.cli.output import Format, print_rows, say
 from gpufleet.errors import UsageError
 
@@ -21,10 +21,10 @@ def diff(
     config: ConfigFile = None,
 ) -> None:
     """Compare the fleet at two times."""
-    rows = load(config).diff(before, after)
-    if output is Format.table:
-        rows = [row | {"changes": _in_brief(row["changes"])} for row in rows]
-    print_rows(rows, output, brief=("change", "record_type", "cloud", "cluster_name", "name", "changes"))
+    with answer_to(lambda: load(config).diff(before, after)) as rows:
+        if output is Format.table:
+            rows = [row | {"changes": _in_brief(row["changes"])} for row in rows]
+        print_rows(rows, output, brief=("change", "record_type", "cloud", "cluster_name", "name", "changes"))
 
 
 @commands.command(epilog=examples("find 10.0.4.17", "find i-0123456789abcdef0 -o json"))
@@ -34,7 +34,8 @@ def find(
     config: ConfigFile = None,
 ) -> None:
     """Show the life of each node that ever had this id, hostname or IP."""
-    print_rows(load(config).find(text), output)
+    with answer_to(lambda: load(config).find(text)) as rows:
+        print_rows(rows, output)
 
 
 @commands.command(
@@ -70,19 +71,20 @@ def report(
 
     fleet = load(config)
     if html:
-        try:
-            html.write_text(fleet.html_report(since, until), encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write {html}: {error.strerror}") from None
-        say(f"Wrote {html}")
+        with answer_to(lambda: fleet.html_report(since, until)) as page:
+            try:
+                html.write_text(page, encoding="utf-8")
+            except OSError as error:
+                raise UsageError(f"cannot write {html}: {error.strerror}") from None
+            say(f"Wrote {html}")
         return
     if name is None:
         raise UsageError(f"name a report ({', '.join(REPORTS)}), or give --html FILE")
-    rows = fleet.report(name, since, until, by)
-    if output is Format.table and name != "upcoming":
-        start, end = parse_window(since, until, fleet.now())
-        say(f"{name}, {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC")
-    print_rows(rows, output, [*(by or ()), *REPORTS.get(name, ())])
+    with answer_to(lambda: fleet.report(name, since, until, by)) as rows:
+        if output is Format.table and name != "upcoming":
+            start, end = parse_window(since, until, fleet.now())
+            say(f"{name}, {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC")
+        print_rows(rows, output, [*(by or ()), *REPORTS.get(name, ())])
 
 
 @commands.command(epilog=examples('sql "SELECT gpu_model, sum(gpu_count) FROM nodes GROUP BY 1"'))
@@ -92,7 +94,7 @@ def sql(
     config: ConfigFile = None,
 ) -> None:
     """Query the history tables."""
-    with closing(load(config).history().stream_sql(query)) as rows:
+    with closing(load(config).history().stream_sql(query)) as stream, streamed(stream) as rows:
         print_rows(rows, output)
 
 
@@ -104,8 +106,8 @@ def compact(
     config: ConfigFile = None,
 ) -> None:
     """Update the history tables and clean an S3 store that has no deployed compactor."""
-    done = load(config).compact(rebuild=rebuild)
-    say(f"The tables are {done.outcome}: {done.written:,} objects written, {done.deleted:,} deleted.")
+    with answer_to(lambda: load(config).compact(rebuild=rebuild)) as done:
+        say(f"The tables are {done.outcome}: {done.written:,} objects written, {done.deleted:,} deleted.")
 
 
 def _in_brief(changes: dict[str, dict[str, object]]) -> list[str]:

@@ -28,13 +28,13 @@ def _add_listing(name: str, brief: str, *examples: str) -> None:
     ) -> None:
         from gpufleet.inventory.listing import ClusterRow, GroupRow, NodeRow
 
-        rows = getattr(options.load(config), name)(at, **filters)
         columns = {
             "clusters": ClusterRow.model_fields,
             "groups": GroupRow.model_fields,
             "nodes": NodeRow.model_fields,
         }
-        print_rows([vars(row) for row in rows], output, list(columns[name]), brief.split())
+        with options.answer_to(lambda: getattr(options.load(config), name)(at, **filters)) as rows:
+            print_rows([vars(row) for row in rows], output, list(columns[name]), brief.split())
 
 
 _add_listing(

@@ -1,20 +1,22 @@
 """The options that commands share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import update_wrapper
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from gpufleet.cli.output import Format
-from gpufleet.errors import UsageError
+from gpufleet.errors import PartialAnswerError, UsageError
 
 if TYPE_CHECKING:
     from gpufleet.fleet import Fleet
 
 
+R = TypeVar("R")
 Command = Callable[..., None]
 
 
@@ -55,6 +57,33 @@ def load(config: Path | None) -> "Fleet":
     from gpufleet.fleet import Fleet
 
     return Fleet.load(config)
+
+
+@contextmanager
+def answer_to(ask: Callable[[], R]) -> Iterator[R]:
+    """If a scope is damaged, the command prints what there is for the others, and then fails."""
+    try:
+        answer = ask()
+    except PartialAnswerError as error:
+        yield error.partial
+        raise
+    yield answer
+
+
+@contextmanager
+def streamed(items: Iterable[R]) -> Iterator[Iterator[R]]:
+    """Like `answer_to`, for a stream that tells of damage at its end. The output can then be finished."""
+    errors: list[PartialAnswerError] = []
+
+    def sound() -> Iterator[R]:
+        try:
+            yield from items
+        except PartialAnswerError as error:
+            errors.append(error)
+
+    yield sound()
+    if errors:
+        raise errors[0]
 
 
 def with_filters(command: Command) -> Command:

@@ -26,14 +26,14 @@ def status(
     from gpufleet.inventory.status import GpuTotal
 
     fleet = options.load(config)
-    found = fleet.status(**filters)
-    if output is Format.json:
-        print(as_json(found, indent=2))
-    elif output is Format.csv:
-        print_csv(map(vars, found.gpus), list(GpuTotal.model_fields))
-    elif found.scopes:
-        print_status(found)
-    else:
+    with options.answer_to(lambda: fleet.status(**filters)) as found:
+        if output is Format.json:
+            print(as_json(found, indent=2))
+        elif output is Format.csv:
+            print_csv(map(vars, found.gpus), list(GpuTotal.model_fields))
+        elif found.scopes:
+            print_status(found)
+    if output is Format.table and not found.scopes:
         say(f"No scope in {fleet.config.store}. Run `gpufleet sync`, or try `gpufleet demo`.")
 
 

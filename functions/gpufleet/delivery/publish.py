@@ -155,7 +155,7 @@ def _offer(
 
 def _without(cursor: Cursor, events: Sequence[Unsent], done: Set[int], last_event: int) -> Cursor:
     """The cursor once these of the events are done with. Those that it passes over are set aside."""
-    through = max(cursor.through, max(done, default=0) if events else last_event)
+    through = max(cursor.through, last_event if len(done) == len(events) else max(done, default=0))
     set_aside = Counter(cursor.set_aside)
     for each in events:
         if each.number in done:

@@ -1,25 +1,26 @@
 """Questions about the past. Answers include the latest sync, and need only read access to the store."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpufleet.config.history import HistorySettings
-from gpufleet.errors import UsageError
+from gpufleet.errors import DamageError, PartialAnswerError, UsageError
 from gpufleet.history.reports import REPORTS, report_name, report_query, views
 from gpufleet.history.reports.question import Window, encodable
 from gpufleet.history.tables import timestamp
-from gpufleet.history.tables.manifest import Manifest, load_manifest
+from gpufleet.history.tables.manifest import Manifest, TablesDamageError, load_manifest
 from gpufleet.history.tables.uncompacted import horizon_of
+from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import PackedCluster, Snapshot
 from gpufleet.reconcile.diff import Difference, compare
 from gpufleet.store.chain import ChainReader
+from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.config_table import parse_duration
-from gpufleet.support.threads import run_each
 from gpufleet.support.times import DAY, DEFAULT_WINDOW, When, midnight, parse_time, parse_window
 from gpufleet_schemas import Cluster, Group, Node
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = ["REPORTS", "History"]
 
+R = TypeVar("R")
 Rows = list[dict[str, Any]]
 
 _LATEST = datetime.max.replace(tzinfo=UTC) - DEFAULT_WINDOW
@@ -48,6 +50,15 @@ class History:
 
     def __init__(self, ledger: Ledger, settings: HistorySettings, now: datetime) -> None:
         self._ledger, self._settings, self._now = ledger, settings, now
+        self._damage, self._has_tables, self._refuses_partial = Damage(), True, True
+
+    def gathered(self, ask: Callable[[], R]) -> R:
+        """For an answer that is made of several: `PartialAnswerError` comes only once it is complete."""
+        self._refuses_partial = False
+        try:
+            return self._damage.checked(ask())
+        finally:
+            self._refuses_partial = True
 
     def at(self, time: When) -> list[tuple[PackedCluster, bool]]:
         """Each cluster as last known at a time, and whether it was stale then."""
@@ -57,15 +68,19 @@ class History:
         ]
         verdicts = [self._stale_by_head(head, id, moment) for head, id, _ in found]
         in_gap = self._in_ended_gap(moment) if None in verdicts else set()
-        return [
-            (held, (head.scope, id) in in_gap if stale is None else stale)
-            for (head, id, held), stale in zip(found, verdicts, strict=True)
-        ]
+        return self._checked(
+            [
+                (held, (head.scope, id) in in_gap if stale is None else stale)
+                for (head, id, held), stale in zip(found, verdicts, strict=True)
+                if head.scope not in self._damage.found
+            ]
+        )
 
     def diff(self, t1: When, t2: When) -> Rows:
         """A row for each record that differs between two times."""
         before, after = map(self._snapshots, parse_window(t1, t2, self._now))
-        return [row for (_, old), (_, new) in zip(before, after, strict=True) for row in _diff_rows(old, new)]
+        earlier = {head.scope: snapshot for head, snapshot in before}
+        return self._checked([row for head, new in after for row in _diff_rows(earlier[head.scope], new)])
 
     def find(self, text: str) -> Rows:
         """Each version of each node that ever had this id, name, instance id, hostname or IP."""
@@ -73,9 +88,7 @@ class History:
             raise UsageError("give a node's id, name, instance id, hostname or IP address to find")
         last_day = max(self._horizon.date(), self._state[0].last_day or self._horizon.date())
         sql = _LIFE.format(end=timestamp(midnight(last_day + DAY)))
-        with self._reading() as reading:
-            reading.declare_tables(sql)
-            return reading.database.rows(sql, [encodable(text.strip())])
+        return self._checked(self._rows(sql, [encodable(text.strip())]))
 
     def report(
         self, name: str, since: When | None = None, until: When | None = None, by: Iterable[str] | str = ()
@@ -86,28 +99,61 @@ class History:
         if until is None and not is_ahead:
             end = max(end, self._horizon) + timedelta(milliseconds=1)  # takes in a sync at this very moment
         query = report_query(name, Window(start, end, self._horizon), by or (), self._settings.rates)
-        with self._reading() as reading:
-            reading.declare_tables(query.sql, start.date(), end.date())
-            rows = reading.database.rows(query.sql, query.parameters)
-        return [dict(zip(query.columns, row.values(), strict=True)) for row in rows]
+        rows = self._rows(query.sql, query.parameters, start.date(), end.date())
+        return self._checked([dict(zip(query.columns, row.values(), strict=True)) for row in rows])
 
     def sql(self, query: str, first: date = date.min, last: date = date.max) -> Rows:
         """One SELECT in DuckDB's dialect, on the tables and views. It cannot reach files or the network.
 
         Daily tables hold only the days from `first` to `last`, so no others are fetched.
         """
-        return list(self.stream_sql(query, first, last))
+        rows: Rows = []
+        with suppress(PartialAnswerError):  # It is raised again, with the rows.
+            rows += self.stream_sql(query, first, last)
+        return self._checked(rows)
 
     def stream_sql(
         self, query: str, first: date = date.min, last: date = date.max
     ) -> Generator[dict[str, Any], None, None]:
         """The rows of `sql`, a few at a time. Close it if you stop early, since it holds scratch files."""
-        with self._reading() as reading:
-            yield from reading.answer_user(encodable(query), views(self._settings.rates), first, last)
+        sql, known = encodable(query), views(self._settings.rates)
+        yield from self._read(lambda reading: reading.answer_user(sql, known, first, last))
+        self._checked(None)
+
+    def _checked(self, answer: R) -> R:
+        return self._damage.checked(answer) if self._refuses_partial else answer
+
+    def _rows(
+        self, sql: str, parameters: Sequence[str] = (), first: date = date.min, last: date = date.max
+    ) -> Rows:
+        def ask(reading: "Reading") -> Rows:
+            reading.declare_tables(sql, first, last)
+            return reading.database.rows(sql, parameters)
+
+        return list(self._read(ask))
+
+    def _read(self, ask: Callable[["Reading"], Iterable[R]]) -> Iterator[R]:
+        """If the tables prove damaged before any row has been given, the change sets alone answer."""
+        may_start_again = self._has_tables
+        try:
+            with self._reading() as reading:
+                for row in ask(reading):
+                    may_start_again = False
+                    yield row
+        except TablesDamageError as error:
+            if not may_start_again:
+                raise
+            self._damage.found["tables"], self._has_tables = str(error), False
+            yield from self._read(ask)
 
     @cached_property
     def _state(self) -> tuple[Manifest, list[Head]]:
-        return load_manifest(self._ledger.objects)[0], self._ledger.heads()
+        try:
+            manifest = load_manifest(self._ledger.objects)[0]
+        except DamageError as error:
+            self._damage.found["tables"], manifest = str(error), Manifest(format=FORMAT)
+        heads = self._ledger.sound_heads(self._damage)
+        return manifest.without_wrong_times(heads, horizon_of(heads, self._now)), heads
 
     @property
     def _horizon(self) -> datetime:
@@ -117,14 +163,19 @@ class History:
     def _reading(self) -> Iterator["Reading"]:
         from gpufleet.history.reports.reading import open_reading  # loads DuckDB
 
-        with open_reading(self._ledger, *self._state, self._horizon) as reading:
+        manifest, heads = self._state
+        manifest = manifest if self._has_tables else manifest.emptied()
+        with open_reading(self._ledger, manifest, heads, self._horizon, self._damage) as reading:
             yield reading
 
     def _snapshots(self, moment: datetime) -> list[tuple[Head, Snapshot]]:
         manifest, heads = self._state
         if manifest.kept_from and moment.date() < manifest.kept_from:
             raise UsageError(f"retention has deleted the history before {manifest.kept_from} 00:00 UTC")
-        return run_each(lambda head: (head, ChainReader(self._ledger, head).snapshot_at(moment)), heads)
+        sound = [head for head in heads if head.scope not in self._damage.found]
+        return self._damage.each(
+            lambda head: (head, ChainReader(self._ledger, head).snapshot_at(moment)), sound
+        )
 
     def _stale_by_head(self, head: Head, cluster_id: str, moment: datetime) -> bool | None:
         """None if the cluster has been read since, so that only a gap that has ended can tell."""
@@ -141,9 +192,7 @@ class History:
     def _in_ended_gap(self, moment: datetime) -> set[tuple[str, str]]:
         time = timestamp(moment)
         sql = f"SELECT scope, cluster_id FROM gaps WHERE started_at <= {time} AND {time} < ended_at"
-        with self._reading() as reading:
-            reading.declare_tables(sql)
-            return {(row["scope"], row["cluster_id"]) for row in reading.database.rows(sql)}
+        return {(row["scope"], row["cluster_id"]) for row in self._rows(sql)}
 
     def _window_ahead(self, since: When | None, until: When | None) -> tuple[datetime, datetime]:
         """Here a span such as `7d` lies ahead."""

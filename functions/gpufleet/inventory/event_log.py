@@ -8,14 +8,14 @@ from functools import partial
 from typing import cast
 
 from gpufleet.delivery.filter import EventFilter
-from gpufleet.errors import StoreError
+from gpufleet.errors import PartialAnswerError, StoreError
 from gpufleet.inventory.filters import Filter
 from gpufleet.model.change_set import ChangeSet, PackedEvent
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader
+from gpufleet.store.damage import Damage
 from gpufleet.store.formats import PackedLines, refusing_corruption
 from gpufleet.store.ledger import Ledger
-from gpufleet.support.threads import run_each
 from gpufleet_schemas import Cluster, Event
 
 
@@ -28,20 +28,33 @@ class EventLog:
         self._read_through: dict[str, int] = {}
 
     def read(self, matching: EventFilter | None = None) -> list[Event]:
-        return list(self.stream(matching))
+        found: list[Event] = []
+        try:
+            found += self.stream(matching)
+        except PartialAnswerError as error:
+            raise PartialAnswerError(error.damaged, found) from None
+        return found
 
     def stream(self, matching: EventFilter | None = None) -> Generator[Event, None, None]:
-        """One event is in memory at a time. They count as read only once the last has been taken."""
+        """One event is in memory at a time. They count as read only once the last has been taken.
+
+        If a scope is damaged, `PartialAnswerError` follows the other scopes' events.
+        """
         import sqlite3  # Imported here so that a sync does not load it.
 
-        heads = [head for head in self._ledger.heads() if self._wanted.allows_cloud(head.where.cloud)]
+        damage = Damage()
+        heads = self._ledger.sound_heads(damage, self._wanted.allows_cloud)
         try:
             with closing(_Spool()) as spool:
-                named = [each for found in run_each(partial(self._fetch, spool), heads) for each in found]
+                named = [each for found in damage.each(partial(self._fetch, spool), heads) for each in found]
+                spool.drop(damage.found)
                 yield from self._events_in(spool, named, matching or EventFilter())
         except sqlite3.Error as error:
             raise StoreError(f"cannot sort the events in a temporary file: {error}") from error
-        self._read_through |= {head.scope: head.chain.sequence for head in heads}
+        self._read_through |= {
+            head.scope: head.chain.sequence for head in heads if head.scope not in damage.found
+        }
+        damage.checked(None)
 
     def _fetch(self, spool: "_Spool", head: Head) -> list[Cluster]:
         """Spool a scope's new change sets, and return those of its clusters that the filter names."""
@@ -100,6 +113,9 @@ class _Spool:
         row = time, header.scope, header.sequence, change_set.key, lines.count, lines.body
         with self._turn:
             self._database.execute("INSERT INTO sets VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def drop(self, scopes: Iterable[str]) -> None:
+        self._database.executemany("DELETE FROM sets WHERE scope = ?", [(scope,) for scope in scopes])
 
     def __iter__(self) -> Iterator[tuple[str, datetime, PackedLines]]:
         rows = self._database.execute(

@@ -6,10 +6,9 @@ from typing import NamedTuple, TypeVar
 
 from gpufleet.inventory.filters import Filter
 from gpufleet.model.head import Head
-from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
+from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
-from gpufleet.support.threads import run_each
 from gpufleet_schemas import Cluster, Group, Node
 
 
@@ -35,12 +34,8 @@ class ClusterView(NamedTuple):
     """Nodes that are kept, and so stale, although the last read lacked them."""
 
 
-def read_scopes(ledger: Ledger, wanted: Filter) -> list[tuple[Head, Snapshot]]:
-    def read(scope: Scope) -> tuple[Head, Snapshot]:
-        head = ledger.head(scope).head
-        return head, ledger.snapshot(head)
-
-    scopes = run_each(read, [scope for scope in ledger.scopes() if wanted.allows_cloud(scope.cloud)])
+def read_scopes(ledger: Ledger, wanted: Filter, damage: Damage) -> list[tuple[Head, Snapshot]]:
+    scopes = ledger.each_head(lambda head: (head, ledger.snapshot(head)), damage, wanted.allows_cloud)
     # A cluster that has just moved is in two scopes, and belongs to the one that read it last.
     reads = sorted(
         (s.read_at, head.scope, id)
@@ -55,10 +50,10 @@ def read_scopes(ledger: Ledger, wanted: Filter) -> list[tuple[Head, Snapshot]]:
     ]
 
 
-def current_views(ledger: Ledger, now: datetime, wanted: Filter) -> list[ClusterView]:
+def current_views(ledger: Ledger, now: datetime, wanted: Filter, damage: Damage) -> list[ClusterView]:
     return [
         ClusterView(packed, head.reads.is_stale(now, id), head.reads.missing)
-        for head, snapshot in read_scopes(ledger, wanted)
+        for head, snapshot in read_scopes(ledger, wanted, damage)
         for id, packed in snapshot.items()
     ]
 

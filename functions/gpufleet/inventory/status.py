@@ -11,6 +11,7 @@ from gpufleet.inventory.listing import read_scopes
 from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Packed, PackedCluster
+from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet_schemas import Node
 from gpufleet_schemas.base import Model, Quantity
@@ -90,7 +91,8 @@ def read_status(
     short: list[Short] = []
     blind_spots: list[ScopeBlindSpot] = []
     scopes, uncounted, incidents = [], 0, 0
-    for head, snapshot in read_scopes(ledger, wanted):
+    damage = Damage()
+    for head, snapshot in read_scopes(ledger, wanted, damage):
         if head.retired:
             continue
         cloud, shown = head.where.cloud, set()
@@ -119,7 +121,7 @@ def read_status(
         )
         for (cloud, model), members in sorted(held.items())
     ]
-    return Status(
+    status = Status(
         time=now,
         held_gpus=sum(total.held_gpus for total in gpus),
         ready_gpus=sum(total.ready_gpus for total in gpus),
@@ -131,6 +133,7 @@ def read_status(
         scopes=scopes,
         blind_spots=blind_spots,
     )
+    return damage.checked(status)
 
 
 def _broken(cloud: str, packed: PackedCluster, stale: bool) -> Iterator[Broken]:

@@ -9,14 +9,14 @@ an orphan, was built on a committed head, so its parent is committed.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
 from pydantic_core import from_json, to_json
 
-from gpufleet.errors import StoreError, UsageError
+from gpufleet.errors import DamageError, UsageError
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader, Versioned
 from gpufleet.model.clock import no_later_than
 from gpufleet.model.head import Head
@@ -32,7 +32,7 @@ from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
 _READ_AHEAD = 256
 _READ_AHEAD_BYTES = 2_000_000
 _SEQUENCES_PER_LISTING = 5000
-_PARENTS_FIRST = {"cluster": 0, "group": 1, "node": 2}
+PARENTS_FIRST = {"cluster": 0, "group": 1, "node": 2}
 
 
 class RetentionBoundary(Versioned):
@@ -98,12 +98,10 @@ class ChainReader:
             key = change_set.header.snapshot
             if key is None or key in kept:
                 lines = self.ledger.snapshot_lines(key)[1] if key else []
-                return _replayed(lines, later[::-1]) if later else from_lines(lines)
+                return replayed(lines, later[::-1]) if later else from_lines(lines)
             later.append(change_set)
         if later:
-            raise StoreError(
-                f"{self._scope} has no snapshot left from before {time}. Restore one from a backup."
-            )
+            raise DamageError(f"{self._scope} has no snapshot left from before {time}")
         return {}
 
     def listed(self, prefix: str, first: int = 0, end: int | None = None) -> dict[str, CommitName]:
@@ -185,14 +183,14 @@ def _by_sequence(names: Mapping[str, CommitName]) -> dict[int, list[str]]:
     return dict(rivals)
 
 
-def _replayed(lines: list[bytes], change_sets: list[ChangeSet]) -> Snapshot:
-    held = {(_PARENTS_FIRST[each.record_type], each.id): each.line for each in map(parse_line, lines)}
+def replayed(lines: list[bytes], change_sets: Iterable[ChangeSet]) -> Snapshot:
+    held = {(PARENTS_FIRST[each.record_type], each.id): each.line for each in map(parse_line, lines)}
     for event in (from_json(line) for change_set in change_sets for line in change_set.events):
         if (name := event["type"].removeprefix(TYPE_PREFIX)) in RECORD_EVENTS:
             record = event["data"]["record"]
-            key = _PARENTS_FIRST[record["record_type"]], record["id"]
+            key = PARENTS_FIRST[record["record_type"]], record["id"]
             if name.endswith(".removed"):
-                del held[key]
+                held.pop(key, None)  # After a repair, a record's arrival may be lost.
             else:
                 held[key] = to_json(record)
     return from_lines(held[key] for key in sorted(held))

@@ -58,6 +58,11 @@ class FolderObjects(Objects):
         with self._explained("list", prefix):
             return sorted(self._walk(prefix, after, before))
 
+    def folders(self, prefix: str) -> list[str]:
+        with self._explained("list", prefix), suppress(FileNotFoundError):
+            return sorted(f"{prefix}{each.name}/" for each in os.scandir(self.root / prefix) if each.is_dir())
+        return []
+
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
             with self._explained("delete", key):

@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
-from gpufleet.errors import StoreError
+from gpufleet.errors import DamageError, NewerFormatError
 from gpufleet.model.change_set import FORMAT, ChangeSetHeader, Versioned
 from gpufleet.model.evidence import Verdict
 from gpufleet.model.head import FIRST_BUS, Head, Health, NotReady, OpenAlert, OpenIncident
@@ -51,16 +51,14 @@ def refusing_corruption(address: str) -> Iterator[None]:
         yield
     except (ValueError, EOFError, KeyError, gzip.BadGzipFile, zlib.error) as error:
         cause = " ".join(str(error).split("For further information")[0].split())[:200]
-        raise StoreError(
-            f"{address} is corrupt ({cause}). It was left as it is; restore it from a backup."
-        ) from error
+        raise DamageError(f"{address} is corrupt ({cause})") from error
 
 
 def decode(model: type[V], document: bytes, address: str) -> V:
     with refusing_corruption(address):
         found = Versioned.model_validate_json(document).format
         if found > FORMAT:
-            raise StoreError(
+            raise NewerFormatError(
                 f"{address} is in format {found}, and this gpufleet reads up to {FORMAT}. Upgrade gpufleet."
             )
         return model.model_validate_json(document)

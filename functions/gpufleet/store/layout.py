@@ -10,10 +10,12 @@ SNAPSHOTS = "snapshots/"
 CHANGES = "changes/"
 OVERFLOW = "overflow/"
 DISCOVERY = "discovery/"
+STARTED = "started/"
 EVIDENCE = "evidence/"
-SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY, EVIDENCE)
+SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY, EVIDENCE, STARTED)
 """All that a sync writes."""
 RETENTION = "retention/"
+DAMAGED = "damaged/"
 
 _STAMP = "%Y%m%dT%H%M%SZ"
 
@@ -24,6 +26,11 @@ def head_key(scope: Scope) -> str:
 
 def evidence_key(scope: Scope) -> str:
     return f"{EVIDENCE}{scope}.json"
+
+
+def started_key(scope: Scope) -> str:
+    """An empty object, which tells a committed first change set from that of a first sync that crashed."""
+    return f"{STARTED}{scope}"
 
 
 def discovery_key(cloud: str, fingerprint: str) -> str:

@@ -1,12 +1,15 @@
 """A store's heads, and the snapshots that they name. Change sets are read in `chain.py`."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
-from gpufleet.errors import StoreError
+from gpufleet.errors import DamageError
 from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot, SnapshotHeader, from_lines
 from gpufleet.store import layout
+from gpufleet.store.damage import Damage
 from gpufleet.store.formats import (
     decode_head,
     encode_head,
@@ -16,7 +19,9 @@ from gpufleet.store.formats import (
     with_overflow,
 )
 from gpufleet.store.objects import Objects, Stored
-from gpufleet.support.threads import run_each
+from gpufleet.support.threads import run_each, start
+
+R = TypeVar("R")
 
 
 class HeadAt(NamedTuple):
@@ -34,14 +39,67 @@ class Ledger:
         stored = self.objects.get(key)
         if stored is None:
             return HeadAt(Head(str(scope)), None)
-        return HeadAt(self._decode_head(key, stored), stored.version)
+        try:
+            return HeadAt(self._whole(self.bare_head(key, stored)), stored.version)
+        except DamageError:
+            # Cleaning may have deleted the overflow of a head that has just been replaced.
+            if self.objects.get(key) == stored:
+                raise
+            return self.head(scope)
+
+    def head_unless_lost(self, scope: Scope) -> HeadAt:
+        """A lost head is never taken for a first run."""
+        at = self.head(scope)
+        if at.version is None and self._has_committed(scope):
+            at = self.head(scope)
+            if at.version is None:
+                raise DamageError(
+                    f"{scope} has history in {self.objects.address(layout.CHANGES)} but no head"
+                )
+        return at
+
+    def each_head(
+        self, work: Callable[[Head], R], damage: Damage, wanted: Callable[[str], bool] = lambda cloud: True
+    ) -> list[R]:
+        """Work on every sound scope of the wanted clouds. One whose head is lost counts as damaged."""
+
+        def on(scopes: list[Scope]) -> list[R]:
+            def attempt(scope: Scope) -> list[R]:
+                head, version = self.head_unless_lost(scope)
+                return [work(head)] if version else []
+
+            found = damage.each(attempt, [scope for scope in scopes if wanted(scope.cloud)])
+            return [result for results in found for result in results]
+
+        listed = self.scopes()
+        headless = start(lambda: self.headless_scopes(listed))
+        return on(listed) + on(headless.result())
+
+    def sound_heads(self, damage: Damage, wanted: Callable[[str], bool] = lambda cloud: True) -> list[Head]:
+        return self.each_head(lambda head: head, damage, wanted)
+
+    def headless_scopes(self, listed: list[Scope]) -> list[Scope]:
+        """The scopes that have a folder of change sets, other than these."""
+        known = {f"{layout.CHANGES}{scope}/" for scope in listed}
+
+        def below(prefixes: list[str]) -> list[str]:
+            return [f for found in run_each(self.objects.folders, prefixes) for f in found if f not in known]
+
+        accounts = below(self.objects.folders(layout.CHANGES))
+        regions, scopes = below(accounts), []
+        parents = {prefix.rsplit("/", 2)[0] + "/" for prefix in (*known, *regions)}
+        for prefix in sorted({*accounts, *regions} - parents):
+            with suppress(ValueError):  # The folder is not gpufleet's.
+                scopes.append(Scope.parse(prefix.removeprefix(layout.CHANGES).rstrip("/")))
+        return scopes
 
     def scopes(self) -> list[Scope]:
         names = (entry.key.removeprefix(layout.HEADS) for entry in self.objects.entries(layout.HEADS))
         return [Scope.parse(n.removesuffix(".json")) for n in names if n.endswith(".json") and "/" in n]
 
     def heads(self) -> list[Head]:
-        return run_each(lambda scope: self.head(scope).head, self.scopes())
+        damage = Damage()
+        return damage.checked(self.sound_heads(damage))
 
     def swap_head(self, head: Head, version: str | None) -> str | None:
         return self.objects.swap(layout.head_key(head.where), encode_head(head), version)
@@ -58,10 +116,22 @@ class Ledger:
         with refusing_corruption(self.objects.address(head.chain.snapshot)):
             return from_lines(lines)
 
-    def _decode_head(self, key: str, stored: Stored) -> Head:
+    def bare_head(self, key: str, stored: Stored) -> Head:
+        """Without its overflow."""
         head = decode_head(stored.body, self.objects.address(key))
         self.expect(key, key == f"{layout.HEADS}{head.scope}.json", f"it is the head of {head.scope}")
         self.expect(key, bool(head.run_id), "it names no run")
+        return head
+
+    def _has_committed(self, scope: Scope) -> bool:
+        # A second change set can only follow a commit; a first may be a crashed first run's.
+        changes = self.objects.entries(f"{layout.CHANGES}{scope}/")
+        second = layout.sequence_prefix(layout.CHANGES, scope, 2)
+        return any(entry.key > second for entry in changes) or bool(
+            changes and self.objects.get(layout.started_key(scope))
+        )
+
+    def _whole(self, head: Head) -> Head:
         if head.overflow:
             body, address = self.committed_body(head.overflow), self.objects.address(head.overflow)
             return with_overflow(head, unpack_overflow(body, address))
@@ -71,7 +141,7 @@ class Ledger:
         stored = self.objects.get(key)
         if stored is None:
             address = self.objects.address(key)
-            raise StoreError(f"{address} is committed but missing. Restore it from a backup.")
+            raise DamageError(f"{address} is committed but missing")
         return stored.body
 
     def expect(self, key: str, sound: bool, otherwise: str) -> None:

@@ -39,6 +39,10 @@ class Objects(ABC):
         """The objects under a prefix that ends in a slash, in key order, strictly between the bounds."""
 
     @abstractmethod
+    def folders(self, prefix: str) -> list[str]:
+        """The prefixes one level below a prefix. Each ends in a slash."""
+
+    @abstractmethod
     def delete(self, keys: Sequence[str]) -> None: ...
 
     @abstractmethod

@@ -71,6 +71,14 @@ class S3Objects(Objects):
                     found.append(Entry(key, item["Size"], item["LastModified"]))
         return found
 
+    def folders(self, prefix: str) -> list[str]:
+        pages = self._s3.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=self._prefix + prefix, Delimiter="/"
+        )
+        with self._explained("list", prefix):
+            found = [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", ())]
+        return [each.removeprefix(self._prefix) for each in found]
+
     def delete(self, keys: Sequence[str]) -> None:
         for start in range(0, len(keys), _DELETE_BATCH):
             batch = keys[start : start + _DELETE_BATCH]

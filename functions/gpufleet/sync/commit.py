@@ -5,16 +5,16 @@ overwrites a newer one. A writer that loses discards its fetch and never rebases
 unreachable, for compaction to delete: it may have won without learning so.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from gpufleet.errors import StoreError
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import FIRST_BUS, Cursor, Head
-from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import SnapshotHeader, to_lines
 from gpufleet.reconcile import Commit
 from gpufleet.store.formats import overflow_of, pack, pack_overflow
-from gpufleet.store.layout import CHANGES, OVERFLOW, CommitName, sequence_prefix
+from gpufleet.store.layout import OVERFLOW, CommitName, started_key
 from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support.threads import run_each
 
@@ -23,25 +23,9 @@ _MAX_INLINE_BYTES = 20_000
 _MAX_INLINE_INCIDENTS = 100
 
 
-def starting_head(ledger: Ledger, scope: Scope) -> HeadAt:
-    """The head to build on. A lost head is never taken for a first run."""
-    start = ledger.head(scope)
-    # A second change set can only follow a commit; a first may be a crashed first run's.
-    if start.version is None and ledger.objects.entries(
-        f"{CHANGES}{scope}/", sequence_prefix(CHANGES, scope, 2)
-    ):
-        start = ledger.head(scope)
-        if start.version is None:
-            raise StoreError(
-                f"{scope} has history in {ledger.objects.address(CHANGES)} but no head. "
-                "Restore the head from a backup, or move that history away to start afresh."
-            )
-    return start
-
-
 def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool) -> HeadAt:
     """The head in force afterwards. It is this commit's only if it has this commit's `run_id`."""
-    head, overflow = _with_overflow_key(commit.head, start.head)
+    head, overflow = with_overflow_key(commit.head, start.head)
     # Guard: a failed write stops the commit.
     run_each(lambda item: ledger.objects.put(*item), _new_objects(commit) + overflow)
     # What happened before there was a bus is not waiting for one.
@@ -52,6 +36,9 @@ def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool
             head = replace(head, cursors=current.head.cursors or first_cursors)
         try:
             if version := ledger.swap_head(head, current.version):
+                if head.chain.sequence and not start.head.chain.sequence:
+                    with suppress(StoreError):  # The commit stands, and its next change set proves as much.
+                        ledger.objects.put(started_key(head.where), b"")
                 return HeadAt(head, version)
         except StoreError as error:
             failure = error
@@ -64,7 +51,7 @@ def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool
     raise failure or StoreError(f"the head of {start.head.scope} refused {_SWAP_ATTEMPTS} writes in a row")
 
 
-def _with_overflow_key(head: Head, last: Head) -> tuple[Head, list[tuple[str, bytes]]]:
+def with_overflow_key(head: Head, last: Head) -> tuple[Head, list[tuple[str, bytes]]]:
     """A head is rewritten by every sync, so much per-node state goes in an object of its own."""
     state = overflow_of(head)
     if state == overflow_of(last) and last.overflow:

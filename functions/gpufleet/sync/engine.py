@@ -39,7 +39,7 @@ from gpufleet.support.memory import release_freed_memory
 from gpufleet.support.threads import run_each
 from gpufleet.support.values import counted
 from gpufleet.sync.collect import Collector, blind_spot
-from gpufleet.sync.commit import starting_head, write_commit
+from gpufleet.sync.commit import write_commit
 from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, merge
 from gpufleet.sync.neighbours import ForeignSyncError, Role, moved_clusters, with_stack_settings
@@ -313,7 +313,7 @@ class Engine:
         began, at = time.monotonic(), None
         with deadline(min(seconds, self.settings.deadline.total_seconds()), ends_stragglers=True):
             try:
-                at = starting_head(self.ledger, scope)
+                at = self.ledger.head_unless_lost(scope)
                 at, result = work(at)
             except ForeignSyncError as error:
                 return SyncResult(str(scope), "failed", errors=(str(error),))

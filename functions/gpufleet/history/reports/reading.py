@@ -16,6 +16,7 @@ from gpufleet.history.tables.manifest import Manifest
 from gpufleet.history.tables.merge import Merge
 from gpufleet.history.tables.uncompacted import Uncompacted
 from gpufleet.model.head import Head
+from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.values import did_you_mean
 
@@ -30,7 +31,8 @@ class Reading:
         """Make a view of each table that the SQL may name, so that no other is fetched."""
         days = [day for day in self._merge.days if first <= day <= last]
         for name in _words(sql) & TABLES.keys():
-            self._declare(name, self._merge.select(TABLES[name], days))
+            rows = self._merge.select(TABLES[name], days)
+            self._declare(name, f"FROM ({rows}) WHERE NOT {self._merge.is_damaged()}")
 
     def answer_user(
         self, sql: str, views: Mapping[str, Query], first: date, last: date
@@ -56,13 +58,13 @@ class Reading:
 
 @contextmanager
 def open_reading(
-    ledger: Ledger, manifest: Manifest, heads: list[Head], horizon: datetime
+    ledger: Ledger, manifest: Manifest, heads: list[Head], horizon: datetime, damage: Damage
 ) -> Iterator[Reading]:
     """The manifest must have been read before the heads, or it could be ahead of them."""
     with open_database(ledger.objects) as database:
         # Athena's returns the value, and DuckDB's own a list.
         database.connection.execute("CREATE MACRO element_at(items, key) AS items[key]")
-        uncompacted = Uncompacted(ledger, manifest, heads, database.scratch, horizon)
+        uncompacted = Uncompacted(ledger, manifest, heads, database.scratch, horizon, damage)
         yield Reading(database, Merge(database, manifest, uncompacted, horizon.date()))
 
 
@@ -77,6 +79,8 @@ def _blaming_the_query(tables: list[str]) -> Iterator[None]:
     except duckdb.PermissionException as error:
         raise UsageError("sql reads only gpufleet's tables, not files or the network") from error
     except duckdb.Error as error:
+        if "data.parquet" in str(error) or "TProtocolException" in str(error):
+            raise  # A table is at fault, and not the query.
         if unknown := re.search(r'Table with name "?(.+?)"? does not exist', str(error)):
             raise UsageError(
                 f"there is no table {unknown[1]!r}; {did_you_mean(unknown[1], tables)}"

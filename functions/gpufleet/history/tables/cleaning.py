@@ -14,40 +14,53 @@ from gpufleet.history.tables.manifest import Manifest
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader, RetentionBoundary
+from gpufleet.store.damage import Damage
 from gpufleet.store.folder import TEMPORARY_PREFIX, FolderObjects
-from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key, sequence_of
+from gpufleet.store.layout import CHANGES, OVERFLOW, SNAPSHOTS, CommitName, retention_key, sequence_of
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Objects
 from gpufleet.support.threads import run_each
 from gpufleet.support.times import DAY, midnight
 
 _PARALLEL_SCOPES = 8
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
+
+
+def certain_time(heads: Sequence[Head], now: datetime) -> datetime | None:
+    """A time that this clock and the syncs agree has come. Nothing is deleted on one clock's word."""
+    trusted = max((head.trusted_time for head in heads if head.trusted_time), default=None)
+    return trusted and min(now, trusted)
 
 
 def clean(
-    ledger: Ledger, manifest: Manifest, heads: Sequence[Head], now: datetime, stop_at: float
+    ledger: Ledger, manifest: Manifest, heads: Sequence[Head], now: datetime, stop_at: float, damage: Damage
 ) -> tuple[dict[str, int], int]:
     """The manifest's new `swept`, and how many objects were deleted. `stop_at` is on the monotonic clock."""
+    certain = certain_time(heads, now) or _LONG_AGO
     swept = dict(manifest.swept)
 
-    def clean_scope(numbered: tuple[int, Head]) -> int:
-        number, head = numbered
-        if number >= _PARALLEL_SCOPES and time.monotonic() > stop_at:
+    def clean_scope(head: Head) -> int:
+        if head not in neediest[:_PARALLEL_SCOPES] and time.monotonic() > stop_at:
             return 0
         chain = ChainReader(ledger, head)
-        doomed, swept[head.scope] = _surplus(chain, swept.get(head.scope, 0), now)
+        doomed, swept[head.scope] = _surplus(chain, swept.get(head.scope, 0), certain)
         if manifest.kept_from:
             doomed |= _expired(
                 chain, midnight(manifest.kept_from), manifest.compacted_through.get(head.scope)
             )
-        doomed -= {head.chain.snapshot, head.chain.baseline, head.chain.change_set}
+        doomed -= {head.chain.snapshot, head.chain.baseline, head.chain.change_set, head.overflow}
+        if doomed and head.chain.snapshot:
+            ledger.snapshot_lines(head.chain.snapshot)  # If it is damaged, the older ones are what mends it.
         ledger.objects.delete(sorted(doomed))
         return len(doomed)
 
     # If time runs out, the scopes with the most left to sweep have had their turn.
-    neediest = sorted(heads, key=lambda head: swept.get(head.scope, 0) - head.chain.sequence)
-    deleted = sum(run_each(clean_scope, enumerate(neediest), _PARALLEL_SCOPES))
-    leftovers = _expired_days(ledger.objects, manifest.kept_from) + _abandoned_files(ledger.objects)
+    sound = (head for head in heads if head.scope not in damage.found)
+    neediest = sorted(sound, key=lambda head: swept.get(head.scope, 0) - head.chain.sequence)
+    deleted = sum(damage.each(clean_scope, neediest, _PARALLEL_SCOPES))
+    swept |= {scope: manifest.swept.get(scope, 0) for scope in damage.found}
+    leftovers = _abandoned_files(ledger.objects)
+    leftovers += [] if damage.found else _expired_days(ledger.objects, manifest.kept_from)
     ledger.objects.delete(leftovers)
     return swept, deleted + len(leftovers)
 
@@ -62,15 +75,23 @@ def _surplus(chain: ChainReader, swept: int, now: datetime) -> tuple[set[str], i
     changes = chain.listed(CHANGES, first)
     committed = chain.committed_among(changes)
 
+    def is_outrun(name: CommitName) -> bool:
+        # Its sync began no earlier than the head it built on, so a later head means it is over. A head's
+        # own time will not do, since a rewind may put the next sync before it.
+        # Guard: cleaning spares a sync in flight.
+        return bool(head.trusted_time and name.time + timedelta(seconds=1) <= min(now, head.trusted_time))
+
     def is_orphan(name: CommitName) -> bool:
         if name.sequence > head.chain.sequence:
-            # Its sync began no earlier than the head it built on, so a later head means it has lost.
-            # Guard: cleaning spares a sync in flight.
-            return bool(head.time and name.time + timedelta(seconds=1) <= head.time)
+            return is_outrun(name)
         return committed.get(name.sequence, name) != name
 
     orphans = {key for key, name in (snapshots | changes).items() if is_orphan(name)}
-    sound = {key: name for key, name in snapshots.items() if committed.get(name.sequence) == name}
+    # Whoever still holds a head that names one of these finds it gone, and reads the head again.
+    orphans |= {key for key, name in chain.listed(OVERFLOW).items() if is_outrun(name)}
+    # The first snapshot is a baseline even if a repair has since had to start another.
+    oldest = min((name.sequence for name in snapshots.values()), default=0)
+    sound = {k: n for k, n in snapshots.items() if committed.get(n.sequence) == n and n.sequence > oldest}
     thinned = {key for day in _by_day(sound, head) for key in day[:-1] if sound[key].time < now - DAY}
     settled = [sequence for sequence, name in committed.items() if name.time < now - DAY]
     return orphans | thinned, max([swept, *settled])
@@ -112,6 +133,13 @@ def _expired(chain: ChainReader, since: datetime, compacted_through: str | None)
 def _expired_days(objects: Objects, kept_from: date | None) -> list[str]:
     daily = [table for table in TABLES.values() if table.daily and kept_from]
     return [e.key for table in daily for e in objects.entries(table.prefix, before=table.key(kept_from))]
+
+
+def days_to_come(objects: Objects, last_day: date) -> list[str]:
+    """The table objects that a clock which was ahead has left."""
+    daily = [table for table in TABLES.values() if table.daily]
+    found = run_each(lambda table: objects.entries(table.prefix, after=table.key(last_day)), daily)
+    return [entry.key for entries in found for entry in entries]
 
 
 def _abandoned_files(objects: Objects) -> list[str]:

@@ -11,26 +11,32 @@ import os
 import time
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
+from math import inf
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple
 
 from gpufleet.config.history import HistorySettings
 from gpufleet.errors import StoreError
 from gpufleet.history import tables
 from gpufleet.history.tables import TABLES, TIME, Table, text
-from gpufleet.history.tables.cleaning import clean
+from gpufleet.history.tables.cleaning import certain_time, clean, days_to_come
 from gpufleet.history.tables.database import Database, open_database
-from gpufleet.history.tables.manifest import Manifest, load_manifest
-from gpufleet.history.tables.merge import Merge
+from gpufleet.history.tables.manifest import KEY, HeadNote, Manifest, load_manifest
+from gpufleet.history.tables.merge import ALWAYS_CURRENT, Merge
 from gpufleet.history.tables.uncompacted import Uncompacted, horizon_of
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader
+from gpufleet.store.damage import Damage
+from gpufleet.store.folder import FolderObjects
 from gpufleet.store.ledger import Ledger
+from gpufleet.store.objects import Objects
 from gpufleet.support.times import DAY, midnight
 
 _ATTEMPTS = 4
 _MAX_STEP_DAYS = 32
 _MEMORY = "1GB"
-_ALWAYS_CURRENT = (tables.CLUSTERS, tables.GROUPS, tables.NODES, tables.SCOPES)
+_MAX_UNVOUCHED = 7 * DAY
 
 
 class Compacted(NamedTuple):
@@ -47,46 +53,94 @@ class _SupersededError(Exception):
 def compact(
     ledger: Ledger, settings: HistorySettings, now: datetime, *, seconds: float = 150, rebuild: bool = False
 ) -> Compacted:
-    """Once `seconds` have passed it starts no further step; it always takes one."""
-    run = _Run(ledger, time.monotonic() + seconds)
+    """Once `seconds` have passed it starts no further step; it always takes one. A rebuild runs to its end.
+
+    If a scope is damaged, the others are compacted, and then `PartialAnswerError` is raised.
+    """
+    run = _Run(ledger, ledger.objects, time.monotonic() + seconds)
     try:
-        run.claim(now, settings.retention, rebuild)
-        heads = ledger.heads()
-        if not run.catch_up(heads, horizon_of(heads, now)):
-            return Compacted("behind", run.written, 0)
-        swept, deleted = clean(ledger, run.manifest, heads, now, run.stop_at)
-        run.save(swept=swept, finished_at=now)
+        if rebuild:
+            run.rebuild(now)
+        run.claim()
+        heads = ledger.sound_heads(run.damage)
+        if not run.catch_up(heads, now, settings.retention):
+            return run.damage.checked(Compacted("behind", run.written, 0))
+        swept, deleted = clean(ledger, run.manifest, heads, now, run.stop_at, run.damage)
+        # A folder is compacted again at each sync for as long as a scope's time is ahead.
+        is_ahead = any(head.time and head.time > horizon_of(heads, now) for head in heads)
+        run.save(swept=swept, finished_at=None if is_ahead else now)
     except _SupersededError:
-        return Compacted("superseded", run.written, 0)
-    return Compacted("current", run.written, deleted)
+        return run.damage.checked(Compacted("superseded", run.written, 0))
+    return run.damage.checked(Compacted("current", run.written, deleted))
+
+
+def rebuild_tables(ledger: Ledger, now: datetime) -> None:
+    """Make the tables anew, and clean nothing."""
+    try:
+        _Run(ledger, ledger.objects, inf).rebuild(now)
+    except _SupersededError:
+        raise StoreError("a compaction began while the tables were being replaced. Run this again.") from None
+
+
+def _bounded_horizon(heads: Sequence[Head], now: datetime) -> datetime:
+    """Days are written only a little past what the syncs vouch for, as this clock may be years ahead."""
+    trusted = [head.trusted_time for head in heads if head.trusted_time]
+    vouched = max(trusted, default=min((head.time for head in heads if head.time), default=now))
+    return min(horizon_of(heads, now), vouched + _MAX_UNVOUCHED)
 
 
 class _Run:
     manifest: Manifest
 
-    def __init__(self, ledger: Ledger, stop_at: float) -> None:
-        self.stop_at, self.written = stop_at, 0
-        self._ledger, self._objects, self._id = ledger, ledger.objects, os.urandom(8).hex()
+    def __init__(self, ledger: Ledger, objects: Objects, stop_at: float) -> None:
+        """`objects` is where the tables are."""
+        self.stop_at, self.written, self.damage = stop_at, 0, Damage()
+        self._ledger, self._objects, self._id = ledger, objects, os.urandom(8).hex()
 
-    def claim(self, now: datetime, retention: timedelta | None, rebuild: bool) -> None:
+    def claim(self) -> None:
         for _ in range(_ATTEMPTS):
             found, version = load_manifest(self._objects)
-            kept_from = max(
-                filter(None, (found.kept_from, retention and (now - retention).date())), default=None
-            )
-            update = {"run_id": self._id, "kept_from": kept_from}
-            self.manifest = (found.emptied() if rebuild else found).model_copy(update=update)
+            self.manifest = found.model_copy(update={"run_id": self._id})
             if self.manifest.save(self._objects, version):
                 return
         raise _SupersededError
+
+    def rebuild(self, now: datetime) -> None:
+        """Builds in a scratch folder, so that a failure leaves the tables as they were."""
+        with TemporaryDirectory(prefix="gpufleet-") as folder:
+            scratch = FolderObjects(Path(folder))
+            draft = _Run(self._ledger, scratch, inf)
+
+            def catch_up() -> None:
+                draft.save(is_replacing=True)
+                draft.catch_up(self._ledger.sound_heads(draft.damage), now, None)
+
+            draft.claim()
+            draft.save(kept_from=load_manifest(self._objects)[0].kept_from)
+            catch_up()
+            # The claim comes late, or the next scheduled run would take it from a long rebuild.
+            self.claim()
+            catch_up()
+            for entry in scratch.entries(tables.PREFIX):
+                if entry.key != KEY:
+                    self._replace(entry.key, (scratch.root / entry.key).read_bytes())
+            self.save(**dict(draft.manifest) | {"run_id": self._id})
+        self._drop_days_to_come()
 
     def save(self, **update: Any) -> None:
         self.manifest = self.manifest.model_copy(update=update)
         if not any(self.manifest.save(self._objects, self._own_version()) for _ in range(_ATTEMPTS)):
             raise StoreError(f"the tables' manifest refused {_ATTEMPTS} writes in a row")
 
-    def catch_up(self, heads: Sequence[Head], horizon: datetime) -> bool:
+    def catch_up(self, heads: Sequence[Head], now: datetime, retention: timedelta | None) -> bool:
         """Works through whole days, oldest first, and saves after each step."""
+        horizon, certain = _bounded_horizon(heads, now), certain_time(heads, now)
+        if (corrected := self.manifest.without_wrong_times(heads, horizon)) != self.manifest:
+            self.save(**dict(corrected))
+        if retention and certain and not self.damage.found:
+            self.manifest = self.manifest.model_copy(
+                update={"kept_from": max(self.manifest.kept_from or date.min, (certain - retention).date())}
+            )
         baselines = [
             ChainReader(self._ledger, head).name_of(head.chain.baseline).time.date()
             for head in heads
@@ -100,6 +154,7 @@ class _Run:
             day = max(done + DAY * step_days, self.manifest.kept_from or date.min)
             if day >= horizon.date():
                 self._step(heads, horizon, None)
+                self._drop_days_to_come()
                 return True
             done = self._step(heads, horizon, day)
             left, took = self.stop_at - time.monotonic(), time.monotonic() - began
@@ -111,7 +166,12 @@ class _Run:
         """Merge everything up to the end of a day, or without one, all there is."""
         through = midnight(last_day + DAY) - timedelta.resolution if last_day else None
         with open_database(self._objects, memory_limit=_MEMORY) as database:
-            uncompacted = Uncompacted(self._ledger, self.manifest, heads, database.scratch, horizon, through)
+            uncompacted = Uncompacted(
+                self._ledger, self.manifest, heads, database.scratch, horizon, self.damage, through
+            )
+            if self.damage.found and self.manifest.is_replacing:
+                # The tables that would be written over may be all that is left of the damaged scope.
+                self.damage.checked(Compacted("behind", 0, 0))
             if last_day and uncompacted.kept_from and uncompacted.kept_from > last_day:
                 # A rebuild has met a retention boundary, and must take in every scope's changes up to it.
                 self.save(kept_from=uncompacted.kept_from)
@@ -121,7 +181,7 @@ class _Run:
                 if table.daily:
                     for day in merge.changed_days(table):
                         self._write(database, table, table.key(day), merge.select(table, [day]))
-                elif uncompacted.is_whole or table not in _ALWAYS_CURRENT:
+                elif uncompacted.is_whole or table not in ALWAYS_CURRENT:
                     self._write(database, table, table.key(), merge.select(table))
         days = merge.days
         self.save(
@@ -129,8 +189,17 @@ class _Run:
             first_day=days[0],
             last_day=days[-1],
             kept_from=uncompacted.kept_from,
+            heads=self.manifest.heads
+            | {h.scope: HeadNote.of(h) for h in heads if h.scope not in self.damage.found},
+            has_current=self.manifest.has_current or uncompacted.is_whole,
+            is_replacing=self.manifest.is_replacing and not uncompacted.is_whole,
         )
         return days[-1]
+
+    def _drop_days_to_come(self) -> None:
+        if keys := days_to_come(self._objects, self.manifest.last_day or date.max):
+            self._own_version()  # A later run may have reached one of these days.
+            self._objects.delete(keys)
 
     def _write(self, database: Database, table: Table, key: str, rows: str) -> None:
         file = database.scratch / "out.parquet"
@@ -141,7 +210,9 @@ class _Run:
             f"""COPY (SELECT * REPLACE ({", ".join(times)}) FROM ({rows}) ORDER BY {order}) TO {text(file)}
             (FORMAT parquet, COMPRESSION zstd, KV_METADATA {{run_id: '{self._id}'}})"""
         )
-        body = file.read_bytes()
+        self._replace(key, file.read_bytes())
+
+    def _replace(self, key: str, body: bytes) -> None:
         for _ in range(_ATTEMPTS):
             stored = self._objects.get(key)
             self._own_version()

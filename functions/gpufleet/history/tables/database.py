@@ -15,7 +15,7 @@ import duckdb
 
 from gpufleet.errors import StoreError
 from gpufleet.history.tables import text
-from gpufleet.history.tables.manifest import rebuild_advice
+from gpufleet.history.tables.manifest import TablesDamageError
 from gpufleet.store.folder import FolderObjects
 from gpufleet.store.objects import Objects
 from gpufleet.support.threads import run_each, start
@@ -92,7 +92,7 @@ class Database:
         return path
 
     def _missing(self, key: str) -> StoreError:
-        return StoreError(f"{self._objects.address(key)} is missing. {rebuild_advice(self._objects)}")
+        return TablesDamageError(f"{self._objects.address(key)} is missing")
 
 
 @contextmanager
@@ -109,10 +109,9 @@ def open_database(objects: Objects, **config: str) -> Iterator[Database]:
                 connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
                 yield Database(connection, objects, Path(scratch))
         except (duckdb.Error, OSError) as error:
-            cause = str(error).splitlines()[0]
-            raise StoreError(
-                f"cannot use the tables ({cause}). Is one damaged? {rebuild_advice(objects)}"
-            ) from error
+            problem = f"cannot use the tables ({str(error).splitlines()[0]})"
+            is_the_machine = isinstance(error, OSError | duckdb.OutOfMemoryException)
+            raise (StoreError if is_the_machine else TablesDamageError)(problem) from error
 
 
 def path_literal(path: Path) -> str:

@@ -15,6 +15,8 @@ from gpufleet.history.tables.uncompacted import COMPACTED_THROUGH, STALE, Uncomp
 from gpufleet.support.times import DAY, days_between, midnight
 
 _FOREVER = "TIMESTAMP '9999-12-31'"
+ALWAYS_CURRENT = (tables.CLUSTERS, tables.GROUPS, tables.NODES, tables.SCOPES)
+"""These are written only by a compaction that catches up."""
 _HISTORY_BEHIND = {
     tables.CLUSTERS.name: (tables.CLUSTER_HISTORY, "id"),
     tables.GROUPS.name: (tables.GROUP_HISTORY, "cluster_id"),
@@ -53,6 +55,11 @@ class Merge:
                 tables.SCOPES.name: self._scopes,
             }[table.name]()
         return f"SELECT {_names(table)} FROM ({rows})"
+
+    def is_damaged(self, column: str = "scope") -> str:
+        """An SQL condition. A damaged scope's stored rows are kept as they are."""
+        scopes = ", ".join(map(text, self._uncompacted.damaged))
+        return f"({column} IN ({scopes}))" if scopes else "false"
 
     def _daily(self, table: Table, days: Sequence[date]) -> str:
         changed = set(self.changed_days(table))
@@ -107,7 +114,8 @@ class Merge:
         today = self.days[-1]
         stale = self._load(STALE, {"scope": TEXT, "cluster_id": TEXT})
         return f"""
-            SELECT h.*, s.scope IS NOT NULL AS stale FROM ({self._daily(history, [today])}) h
+            SELECT h.*, s.scope IS NOT NULL OR {self.is_damaged("h.scope")} AS stale
+            FROM ({self._daily(history, [today])}) h
             LEFT JOIN {stale} s ON s.scope = h.scope AND s.cluster_id = h.{cluster_column}
             WHERE valid_to = {timestamp(midnight(today + DAY))}"""
 
@@ -134,6 +142,15 @@ class Merge:
                 ON n.scope = s.scope AND n.cluster_id IS NOT DISTINCT FROM s.cluster_id
                 WHERE s.ended_at IS NULL"""
             )
+        elif self._uncompacted.damaged:
+            # What a damaged scope last held is carried from day to day, and must not count as observed.
+            parts.append(
+                f"""SELECT scope, cluster_id, min(started_at) AS started_at FROM (
+                    SELECT scope, cluster_id, started_at FROM {stored} WHERE ended_at IS NULL UNION ALL
+                    SELECT scope, id, as_of FROM {self._stored(tables.CLUSTERS)}
+                    JOIN {self._stored(tables.SCOPES)} USING (scope)
+                ) WHERE {self.is_damaged()} GROUP BY ALL"""
+            )
         return f"""
             SELECT * REPLACE (greatest(started_at, {self._floor}) AS started_at) FROM ({_union(parts)})
             WHERE coalesce(ended_at, {_FOREVER}) > {self._floor}"""
@@ -154,7 +171,13 @@ class Merge:
         return f"SELECT DISTINCT * FROM ({_union(parts)})"
 
     def _scopes(self) -> str:
-        return f"FROM {self._new(tables.SCOPES)}"
+        parts = [f"FROM {self._new(tables.SCOPES)}"]
+        if self._uncompacted.damaged:
+            parts.append(
+                f"""SELECT * REPLACE ('damaged; run gpufleet repair' AS error)
+                FROM {self._stored(tables.SCOPES)} WHERE {self.is_damaged()}"""
+            )
+        return _union(parts)
 
     def _compacted(self, rows: str) -> str:
         through = self._load(COMPACTED_THROUGH, {"scope": TEXT, "change_set": INTEGER})
@@ -162,7 +185,7 @@ class Merge:
             ON m.scope = r.scope AND r.change_set <= m.change_set"""
 
     def _stored(self, table: Table) -> str:
-        if self._manifest.last_day is None:
+        if self._manifest.last_day is None or (table in ALWAYS_CURRENT and not self._manifest.has_current):
             return f"({_nothing(table.columns)})"
         return self._database.parquet([table.key()])
 

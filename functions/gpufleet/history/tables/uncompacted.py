@@ -7,32 +7,38 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from gpufleet.errors import StoreError
+from gpufleet.errors import DamageError
 from gpufleet.history.tables import BASELINES, EVENTS, GAPS, HISTORY_OF, INCIDENTS, SCOPES
-from gpufleet.history.tables.manifest import Manifest, rebuild_advice
+from gpufleet.history.tables.manifest import Manifest
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader
+from gpufleet.model.clock import no_later_than
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader
+from gpufleet.store.damage import Damage
+from gpufleet.store.formats import refusing_corruption
 from gpufleet.store.layout import sequence_of
 from gpufleet.store.ledger import Ledger
-from gpufleet.support.threads import run_each
 from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
 
 COMPACTED_THROUGH = "compacted_through"
 STALE = "stale"
 _PARALLEL_SCOPES = 4
+_CLOCKS_DIFFER_BY = timedelta(minutes=15)
 
 _FiledRows = Iterator[tuple[str, dict[str, Any]]]
 """Each row with the name of its file."""
 
 
-def horizon_of(heads: Iterable[Head], now: datetime) -> datetime:
-    """Where history ends: now, or the latest sync if its clock was ahead."""
-    return max([now, *(head.time for head in heads if head.time)])
+def horizon_of(heads: Sequence[Head], now: datetime) -> datetime:
+    """Where history ends: now, unless most scopes prove this clock slow. One that is far ahead has no say."""
+    trusted = [head.trusted_time for head in heads if head.trusted_time]
+    now = max(now, median_low(trusted or [now]))
+    return max([now, *(head.time for head in heads if head.time and head.time - now <= _CLOCKS_DIFFER_BY)])
 
 
 class Uncompacted:
@@ -43,22 +49,30 @@ class Uncompacted:
         heads: Sequence[Head],
         folder: Path,
         horizon: datetime,
+        damage: Damage,
         through: datetime | None = None,
     ) -> None:
-        """`through` leaves later change sets for another time."""
-        self.horizon, self.is_whole = horizon, through is None
-        self.compacted_through = dict(manifest.compacted_through)
-        """The key of each scope's last change set once this is merged."""
-        self.kept_from = manifest.kept_from
-        self.first_days: dict[str, date] = {}
-        """For each table that has new rows, the day of the earliest."""
+        """`through` leaves later change sets for another time. Nothing of a damaged scope is taken in."""
+        self.horizon, self.is_whole, self.damaged = horizon, through is None, damage.found
         self._ledger, self._folder, self._through = ledger, folder, through or horizon
         self._lock = threading.Lock()
+        for scope in manifest.compacted_through.keys() - {head.scope for head in heads}:
+            damage.found.setdefault(scope, str(DamageError(f"the tables hold {scope}, but it has no head")))
+        while True:
+            self.compacted_through = dict(manifest.compacted_through)
+            """The key of each scope's last change set once this is merged."""
+            self.kept_from = manifest.kept_from
+            self.first_days: dict[str, date] = {}
+            """For each table that has new rows, the day of the earliest."""
+            heads = [head for head in heads if head.scope not in damage.found]
+            if len(damage.each(self._read_scope, heads, _PARALLEL_SCOPES)) == len(heads):
+                break
+            for file in folder.glob("*.jsonl"):  # They hold a part of the damaged scope's rows.
+                file.unlink()
         self._write(
             (COMPACTED_THROUGH, {"scope": s, "change_set": sequence_of(key)})
-            for s, key in self.compacted_through.items()
+            for s, key in manifest.compacted_through.items()
         )
-        run_each(self._read_scope, heads, _PARALLEL_SCOPES)
         if self.is_whole:
             self._write(row for head in heads for row in _head_rows(head, horizon))
 
@@ -75,12 +89,12 @@ class Uncompacted:
             newest, reached = newest or change_set.key, header.parent
             if header.baseline:
                 self._write(self._baseline_rows(header, header.time), header.time)
-            self._write(_change_rows(head, change_set), header.time)
+            with refusing_corruption(self._ledger.objects.address(change_set.key)):
+                self._write(_change_rows(head, change_set), header.time)
         if (newest and reached != compacted) or (
             head.chain.sequence <= sequence_of(compacted) and head.chain.change_set != compacted
         ):
-            advice = rebuild_advice(self._ledger.objects)
-            raise StoreError(f"the tables hold another history of {head.scope} than its head does. {advice}")
+            raise DamageError(f"the tables hold another history of {head.scope} than its head does")
         if latest := newest or compacted:
             self.compacted_through[head.scope] = latest
 
@@ -123,6 +137,7 @@ def _change_rows(head: Head, change_set: ChangeSet) -> _FiledRows:
     added = set()
     for event in map(from_json, change_set.events):
         data, name = event.pop("data"), event["type"].removeprefix(TYPE_PREFIX)
+        event["time"] = header.time  # Its own is not corrected by a rewind.
         yield EVENTS.name, event | data | origin | {"name": name, "record": None, "incidents": None}
         if name in RECORD_EVENTS:
             record = data["record"]
@@ -159,17 +174,19 @@ def _lost_machine(data: dict[str, Any]) -> dict[str, Any]:
 
 def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
     scope = {"scope": head.scope}
-    state = {"synced_at": head.time, "complete_at": head.reads.complete_at, "retired": head.retired}
+    times = {"synced_at": head.time, "complete_at": head.reads.complete_at}
+    state = no_later_than(horizon, times) | {"retired": head.retired}
+    # The change set that ends a leap's gap lies beyond the horizon for as long as the leap does.
+    leap = head.clock.leap
+    leapt_from = leap.start if leap and leap.end > horizon else None
     error = "; ".join(head.reads.errors) or None
     yield SCOPES.name, scope | head.where._asdict() | state | {"error": error, "as_of": horizon}
     for cluster_id, status in (
         [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items()]
     ):
         # Until the next read comes, the last is sure to hold for only one interval.
-        if (
-            status.read_at
-            and (start := status.read_at + timedelta(seconds=status.interval_seconds)) < horizon
-        ):
+        read_at = status.read_at and min(status.read_at, leapt_from or status.read_at)
+        if read_at and (start := read_at + timedelta(seconds=status.interval_seconds)) < horizon:
             yield GAPS.name, scope | {"cluster_id": cluster_id, "started_at": start}
         if cluster_id and not status.read_at:
             names = {

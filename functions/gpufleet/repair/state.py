@@ -1,0 +1,119 @@
+"""Works out from a chain what a head or a snapshot held."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from gpufleet.model.change_set import ChangeSet, PackedEvent
+from gpufleet.model.head import FRESH_INTERVALS, Health, NotReady, OpenAlert, OpenIncident, Reads, ReadStatus
+from gpufleet.model.snapshot import Snapshot, from_lines, nodes_by_id
+from gpufleet.store.chain import PARENTS_FIRST
+from gpufleet_schemas import Incident
+from gpufleet_schemas.events import RECORD_EVENTS, RESOLUTIONS
+
+
+def undone(later: Snapshot, change_sets: Iterable[ChangeSet], earlier: Snapshot) -> Snapshot:
+    """The records before these change sets, which come newest first and lead to `later`.
+
+    Only plain columns are turned back. Labels and details that they changed are taken from `earlier`.
+    """
+    held = {record.id: from_json(record.line) for cluster in later.values() for record in cluster}
+    known = {record.id: record.line for cluster in earlier.values() for record in cluster}
+    for change_set in change_sets:
+        for name, data in reversed(list(_record_events(change_set))):
+            record, changes = data["record"], data["changes"]
+            if name.endswith(".removed"):
+                held[record["id"]] = record
+            elif not changes:
+                held.pop(record["id"], None)
+            else:
+                old = from_json(known[record["id"]]) if record["id"] in known else record
+                nested = {path.partition(".")[0] for path in changes if "." in path}
+                held[record["id"]] = (
+                    record
+                    | {field: old.get(field) for field in nested}
+                    | {field: change["before"] for field, change in changes.items() if "." not in field}
+                )
+    in_order = sorted(held.values(), key=lambda record: PARENTS_FIRST[record["record_type"]])
+    return from_lines(map(to_json, in_order))
+
+
+def health_after(change_sets: Iterable[ChangeSet], snapshot: Snapshot, time: datetime) -> Health:
+    """The change sets come oldest first. For how long a group has been short is not in them."""
+    incidents: dict[str, Incident] = {}
+    alerts: dict[str, OpenAlert] = {}
+    left_service: dict[str, NotReady] = {}
+    for change_set in change_sets:
+        header = change_set.header
+        if header.baseline:
+            incidents, alerts, left_service = {}, {}, {}
+        incidents |= {each.incident_id: each for each in header.incidents}
+        for _, data in _record_events(change_set):
+            changes, record = data["changes"], data["record"]
+            if changes.get("state", {}).get("before") == "ready":
+                machine = changes.get("instance_id", {}).get("before", record.get("instance_id"))
+                left_service[record["id"]] = NotReady(header.time, machine)
+        for packed in map(PackedEvent.of, change_set.events):
+            if packed.name in RESOLUTIONS:
+                event = packed.event()
+                id, told = event.data.alert_id or "", event.data
+                about = told.clusters, told.owners, told.incidents
+                alerts[id] = OpenAlert(id, event.name, event.subject, told.severity, header.time, *about)
+            elif packed.name in RESOLUTIONS.values():
+                alerts.pop(packed.event().data.alert_id or "", None)
+        for ended in (each for each in header.incidents if each.closed_at):
+            left_service.pop(ended.node_id, None)
+
+    nodes = nodes_by_id(snapshot)
+    open = {}
+    for incident in (each for each in incidents.values() if not each.closed_at):
+        id = incident.replacement_node_id or incident.node_id
+        node, machine = nodes.get(id), incident.replacement_instance_id or incident.instance_id
+        place = node or incident
+        vacant_since = None if node and node.state != "terminating" else time
+        open[id] = OpenIncident(incident, place.cluster_id, place.group, id, machine, vacant_since)
+    groups = {group.id for held in snapshot.values() for group in held.groups.values()}
+    return Health(
+        not_ready={
+            id: left_service.get(id) or NotReady(None, node.instance_id)
+            for id, node in nodes.items()
+            if node.state != "ready"
+        },
+        incidents=tuple(open.values()),
+        short_seconds={alert.subject: 0 for alert in alerts.values() if alert.subject in groups},
+        alerts=tuple(
+            replace(alert, incidents=tuple(incidents.get(i.incident_id, i) for i in alert.incidents))
+            for alert in alerts.values()
+            if alert.name != "group.short" or alert.subject in groups
+        ),
+    )
+
+
+def reads_at(time: datetime, snapshot: Snapshot, health: Health, scope: str, interval: timedelta) -> Reads:
+    """As if all was last read then, but for what `sync.stale` says had long been unreadable."""
+    failing_since = {
+        alert.subject: alert.raised_at - FRESH_INTERVALS * interval
+        for alert in health.alerts
+        if alert.name == "sync.stale"
+    }
+
+    def status(id: str, name: str | None) -> ReadStatus:
+        since = failing_since.get(id) or failing_since.get(scope)
+        read_at, error = (since - interval, "it could not be read") if since else (time, None)
+        return ReadStatus(name, read_at, interval.total_seconds(), error, since)
+
+    return Reads(
+        listing=status(scope, None),
+        clusters={id: status(id, held.cluster.name) for id, held in snapshot.items()},
+        listed_kinds=tuple(sorted({held.cluster.record().kind for held in snapshot.values()})),
+        ever_held_clusters=bool(snapshot),
+    )
+
+
+def _record_events(change_set: ChangeSet) -> Iterator[tuple[str, dict[str, Any]]]:
+    for event in map(PackedEvent.of, change_set.events):
+        if event.name in RECORD_EVENTS:
+            yield event.name, from_json(event.line)["data"]
