@@ -121,7 +121,7 @@ def live_through(fleet: Fleet, days: int) -> int:
             if tick < syncs - SYNCS_A_DAY:
                 ends_day = following // SYNCS_A_DAY > tick // SYNCS_A_DAY or following >= syncs - SYNCS_A_DAY
                 commit = replace(commit, snapshot_is_new=ends_day and commit.snapshot_is_new)
-            at, snapshot = write_commit(ledger, at, commit, has_bus=False), commit.snapshot
+            at, snapshot = write_commit(ledger, at, commit, bus=None), commit.snapshot
         total += at.head.chain.sequence
     return total
 
@@ -133,7 +133,7 @@ def copy_widely(fleet: Fleet, folder: Path) -> None:
         at = ledger.head(Scope("aws", f"{number:012d}", "us-east-1"))
         read = snapshots[number % len(snapshots)] | snapshots[(number + 1) % len(snapshots)]
         run = new_run(fleet.config, at.head, fleet.now(), "")
-        write_commit(ledger, at, reconcile(run, at.head, {}, Observation(read=read)), has_bus=False)
+        write_commit(ledger, at, reconcile(run, at.head, {}, Observation(read=read)), bus=None)
 
 
 def compact_alone(folder: Path, now: datetime) -> str:

@@ -110,7 +110,7 @@ class Fleet:
 
         results = [*map(report, failures), *run_each(sync_one, targets, _PARALLEL_SCOPES)]
         if not self.config.store.startswith("s3://"):
-            self._tidy_folder()
+            self._tidy_folder(self.config.deadline.total_seconds() - (time.monotonic() - began))
         return results
 
     def resend(self, *, give_up: bool = False) -> list["SyncResult"]:
@@ -237,11 +237,11 @@ class Fleet:
         history = self.history()
         return history.gathered(lambda: rows_of([listing.ClusterView(*v) for v in history.at(at)], wanted))
 
-    def _tidy_folder(self) -> None:
+    def _tidy_folder(self, seconds: float) -> None:
         """A folder has no scheduled compactor. Its failure costs only disk space, so it fails no sync."""
         from gpufleet.history.tables.upkeep import after_sync
 
         try:
-            after_sync(self.ledger, self.config, self.now())
+            after_sync(self.ledger, self.config, self.now(), seconds)
         except StoreError as error:
             logger.warning("warning: the store was not compacted: %s", error)

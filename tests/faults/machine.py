@@ -208,8 +208,6 @@ class Syncs(FleetChanges):
             self.sync()
         add_evidence(self.fleet.ledger.objects, self.target.scope, [report], self.world.now)
         self.sync()
-        # A rewind of the scope's time would let the report in again. The manual names this limit.
-        del self.backplane.objects[f"evidence/{self.target.scope}.json"]
         self.tally["late reports"] += 1
 
     @rule(point=SYNC_POINTS, pick=PICK)

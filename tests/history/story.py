@@ -128,11 +128,11 @@ class Site:
         run = new_run(settings, start.head, self.now, "")
         return start, reconcile(run, start.head, self.ledger.snapshot(start.head), found)
 
-    def sync(self, after=HOUR, has_bus=False, **troubles):
+    def sync(self, after=HOUR, bus=None, **troubles):
         """Let time pass, unless this is the first sync, and sync."""
         self.now += after * bool(self.seen)
         start, commit = self.prepare(**troubles)
-        write_commit(self.ledger, start, commit, has_bus=has_bus)
+        write_commit(self.ledger, start, commit, bus=bus)
         records = {row.id: row.record() for rows in commit.snapshot.values() for row in rows}
         read = {
             id for id, watch in commit.head.reads.clusters.items() if not (watch.error or watch.held_since)

@@ -37,7 +37,7 @@ def lose_a_race(story, site):
     site.now += HOUR
     start, loser = site.prepare()
     site.sync(timedelta(0))
-    write_commit(story.ledger, start, loser, has_bus=False)
+    write_commit(story.ledger, start, loser, bus=None)
     return {loser.head.chain.change_set, loser.head.chain.snapshot}
 
 
@@ -68,7 +68,7 @@ def test_objects_that_a_sync_could_still_commit_stay_until_the_head_moves_on(sto
     site.change(site.node, state="ready")
     assert site.sync().change_set is None
     assert story.compact(now=site.now + 2 * DAY).deleted == 2
-    assert write_commit(story.ledger, start, slow, has_bus=False).head.run_id != slow.head.run_id
+    assert write_commit(story.ledger, start, slow, bus=None).head.run_id != slow.head.run_id
 
 
 def test_retention_drops_old_days_and_changes_no_later_answer_even_after_a_rebuild(story, site):
@@ -105,7 +105,7 @@ def test_retention_drops_old_days_and_changes_no_later_answer_even_after_a_rebui
 
 def test_retention_spares_change_sets_that_are_unpublished(story, site):
     site.interval = 12 * HOUR  # So that a day is no leap.
-    site.flap(site.node, 4, after=DAY, has_bus=True)
+    site.flap(site.node, 4, after=DAY, bus="gpufleet")
     story.configure(retention="1d")
     story.compact()
     assert len(story.stored("changes/")) == 5

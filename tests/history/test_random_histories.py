@@ -62,7 +62,7 @@ def live(story, chance):
         wait = HOUR * chance.choice([0, 1, 1, 1, 1, 2, 3, 4, 7, 24 if chance.random() < 0.5 else 1])
         site.sync(wait, unread=unread, unlisted=chance.random() < 0.05)
         if loser:
-            write_commit(story.ledger, *loser, has_bus=False)
+            write_commit(story.ledger, *loser, bus=None)
         if chance.random() < 0.06:
             story.crash_compacting(
                 chance.choice([chance.randrange(20), 1000]), seconds=chance.choice([0, 99])

@@ -79,7 +79,7 @@ def test_a_sync_carries_on_with_its_incidents_and_backlog_and_makes_no_event(rel
     run = new_run(fleet.config, before, fleet.now() + fleet.config.interval, "")
     commit = reconcile(run, before, held, Observation(read=held))
     assert commit.events == []
-    write_commit(fleet.ledger, fleet.ledger.head(scope), commit, has_bus=True)
+    write_commit(fleet.ledger, fleet.ledger.head(scope), commit, bus="gpufleet")
     assert fleet.engine.resend(scope).published == len(waiting) > 0
 
     after = fleet.ledger.head(scope).head

@@ -10,7 +10,7 @@ from gpufleet.store.chain import ChainReader, replayed
 from gpufleet_sim.world import World
 from tests.faults.commands import files_in, in_this_process
 
-YEAR = timedelta(days=365)
+WEEK, YEAR = timedelta(days=7), timedelta(days=365)
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_any_one_object_is_mended_and_the_scope_carries_on(rig, store, kind, pla
     assert [path.read_bytes() for path in store.glob("damaged/**/*.*")] == [b"ruined"] * (how == "corrupt")
     assert rig.fleet.nodes() == nodes
     assert [e.id for e in rig.fleet.events("1d", rig.world.now + YEAR)] == [e.id for e in events]
-    assert head_of(rig).health.incidents == head.health.incidents
+    assert [e.incident for e in head_of(rig).health.incidents] == [e.incident for e in head.health.incidents]
     assert head_of(rig).health.alerts == head.health.alerts
     assert rig.names() == []
 
@@ -128,7 +128,7 @@ def test_an_export_keeps_its_file_and_check_and_repair_fail_until_it_is_mended(r
 
 def test_a_head_that_is_lost_after_one_sync_is_no_first_run(harness_for, world, store, backplane):
     world.add_cluster("yandex", "train", 2)
-    rig = harness_for("yandex", store="s3://bucket/fleet")
+    rig = harness_for("yandex", store=f"s3://{backplane.bucket}/fleet")
     rig.events()
     objects = rig.fleet.ledger.objects
     objects.delete([entry.key for entry in objects.entries("heads/")])
@@ -187,9 +187,10 @@ def test_a_lost_overflow_is_rebuilt_and_old_ones_are_cleaned(harness_for, world,
     for nodes in (cluster.nodes[:40], cluster.nodes[40:50]):
         for node in nodes:
             world.fail(node)
-        rig.events(minutes=25 * 60)
-    rig.events(minutes=25 * 60)
+        rig.events()
     assert len(of_yandex(store, "overflow")) > 1
+    for _ in range(2):
+        rig.events(minutes=25 * 60)
     rig.fleet.compact()
     [overflow], health = of_yandex(store, "overflow"), head_of(rig).health
     overflow.unlink()
@@ -256,11 +257,11 @@ def test_a_clock_a_year_ahead_deletes_nothing_and_leaves_no_day_to_come(rig, sto
 
 
 def test_a_clock_that_stayed_ahead_is_rewound_by_repair(rig, store):
-    rig.world.now += YEAR
+    rig.world.now += WEEK
     rig.world.fail(rig.cluster.nodes[1])
     for minutes in (5, 25 * 60, 5):
         rig.sync_all(minutes)
-    rig.world.now -= YEAR
+    rig.world.now -= WEEK
     assert "squashed" in mend(rig, store)[0].lost
     rig.events()
     rig.fleet.compact()

@@ -6,6 +6,8 @@ import pytest
 
 from gpufleet import Fleet
 from gpufleet.errors import StoreError
+from gpufleet.model.evidence import Evidence
+from gpufleet.store.evidence import add_evidence
 from gpufleet_sim.config_file import write_config
 from tests.faults.commands import in_this_process
 
@@ -50,6 +52,19 @@ def test_after_one_sync_a_year_ahead_all_is_normal_within_three_intervals(on_aws
     assert hours["held_gpu_hours"] == pytest.approx(32 * 105 / 60, abs=0.01)
 
 
+def test_a_rewind_lets_no_old_health_report_fail_a_repaired_node(synced, world, cluster):
+    stray(synced, ahead=YEAR).sync()
+    synced.sync()
+    node, scope = cluster.nodes[0], synced.fleet.ledger.scopes()[0]
+    for minutes, fault in ((1, "Xid 79"), (1, None)):
+        world.now += timedelta(minutes=minutes)
+        add_evidence(
+            synced.fleet.ledger.objects, scope, [Evidence(node.instance_id, world.now, fault)], world.now
+        )
+        synced.sync(minutes=0)
+    assert [synced.names() for _ in range(3)] == [[], [], []]
+
+
 def test_a_first_sync_a_year_ahead_is_rewound_too(harness_for, world, cluster):
     harness = harness_for("aws")
     stray(harness, ahead=YEAR).sync()
@@ -87,6 +102,15 @@ def test_a_sync_to_another_bus_takes_no_event_from_the_real_one(on_aws, world, c
     world.recover(cluster.nodes[0])
     result = on_aws.sync()
     assert (result.published, result.unpublished) == (2, 0)
+
+
+def test_a_stray_takes_no_event_from_a_bus_that_has_never_been_reached(harness_for, cluster, backplane):
+    harness = harness_for("aws", bus="gpufleet")
+    backplane.buses = {"laptop"}
+    assert harness.sync().unpublished == 1
+    assert stray(harness, bus="laptop").sync()[0].published == 1
+    backplane.buses.add("gpufleet")
+    assert harness.sync().published == 1
 
 
 def test_what_waited_for_a_mistyped_bus_goes_to_the_corrected_one(synced, world, cluster, backplane):

@@ -170,7 +170,11 @@ def _move_cursor(ledger: Ledger, at: HeadAt, arn: str, move: Callable[[Cursor], 
     began = at.head.cursor(arn) or Cursor(0)
     for _ in range(_CURSOR_ATTEMPTS):
         moved = replace(move(at.head.cursors.get(arn, began)), used_at=at.head.time)
-        others = {bus: each for bus, each in at.head.cursors.items() if bus != FIRST_BUS}
+        others = {
+            bus: each
+            for bus, each in at.head.cursors.items()
+            if bus not in (FIRST_BUS, arn.rpartition("/")[2])
+        }
         head = replace(at.head, cursors={**others, arn: moved})
         if ledger.swap_head(head, at.version):
             return

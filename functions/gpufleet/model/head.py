@@ -16,7 +16,7 @@ from gpufleet_schemas.base import Time
 FRESH_INTERVALS = 3
 """A read counts as observed until the next one if that comes within this many intervals."""
 FIRST_BUS = ""
-"""The key of the cursor that the first bus to be reached takes over."""
+"""The key of a cursor whose bus is not known. The next sync that has a bus takes it over."""
 _IN_USE = timedelta(days=1)
 
 _Bits = Annotated[
@@ -209,7 +209,7 @@ class Head:
     health: Health = field(default_factory=Health)
     clock: Clock = field(default_factory=Clock)
     cursors: Mapping[str, Cursor] = field(default_factory=dict)
-    """By the ARN of each bus. A scope that has never had a bus has none."""
+    """By each bus's ARN, or its name until it is reached. A scope that has never had a bus has none."""
     stack_settings: Mapping[str, str] | None = None
     """If a deployed stack syncs the scope, the settings that any other sync must share."""
     overflow: str | None = None
@@ -230,7 +230,7 @@ class Head:
         A bus that has none starts where the one furthest behind stands, of those lately in use. So what
         was waiting goes to a bus whose name has been corrected.
         """
-        named = [each for arn, each in self.cursors.items() if bus and bus in (arn, arn.rpartition("/")[2])]
+        named = [each for key, each in self.cursors.items() if bus and _is_same_bus(bus, key)]
         candidates = named or list(self.cursors.values())
         latest = max((each.used_at for each in candidates if each.used_at), default=None)
         in_use = (
@@ -241,3 +241,7 @@ class Head:
     def unpublished(self, bus: str | None = None) -> int:
         cursor = self.cursor(bus)
         return cursor.unpublished(self.chain.last_event) if cursor else 0
+
+
+def _is_same_bus(one: str, other: str) -> bool:
+    return one in (other, other.rpartition("/")[2]) or other == one.rpartition("/")[2]

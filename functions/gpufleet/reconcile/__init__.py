@@ -35,7 +35,7 @@ def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> C
     accepted = accept(run, head.reads, previous, found, run.interval if ever_held else run.idle_interval)
     was_listed = not (found.error or found.is_retirement)
     clock, clock_warnings = next_clock(run, head, was_listed)
-    verdicts = taken_in(head.health, news_in(found.evidence, head.health.verdicts, run.time))
+    verdicts = taken_in(head.health, news_in(found.evidence, head.health.verdicts, run.clock_time))
     verdicts = reviewed(run, verdicts, accepted.snapshot, accepted.observed.keys(), clock.leap)
     reads = _next_reads(run, head.reads, previous, found, accepted, clock_warnings)
     # A baseline waits until something can be read: an empty one would turn the fleet into `added` events.

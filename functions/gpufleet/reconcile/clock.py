@@ -13,7 +13,9 @@ def with_clock_corrected(head: Head, now: datetime, interval: timedelta) -> Head
     since = head.clock.behind_since
     # Guard: a wrong leap is rewound.
     if since and now - since >= interval and _is_within_leap(head, now) and _is_within_leap(head, since):
-        return rewound(head, since)
+        # A verdict that was lowered past its own evidence would let that evidence in again.
+        verdicts, head = no_later_than(now, dict(head.health.verdicts)), rewound(head, since)
+        return replace(head, health=replace(head.health, verdicts=verdicts))
     return head
 
 

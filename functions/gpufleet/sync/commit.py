@@ -5,8 +5,10 @@ overwrites a newer one. A writer that loses discards its fetch and never rebases
 unreachable, for compaction to delete: it may have won without learning so.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 
 from gpufleet.errors import StoreError
 from gpufleet.model.change_set import FORMAT
@@ -23,17 +25,16 @@ _MAX_INLINE_BYTES = 20_000
 _MAX_INLINE_INCIDENTS = 100
 
 
-def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool) -> HeadAt:
+def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, bus: str | None) -> HeadAt:
     """The head in force afterwards. It is this commit's only if it has this commit's `run_id`."""
     head, overflow = with_overflow_key(commit.head, start.head)
     # Guard: a failed write stops the commit.
     run_each(lambda item: ledger.objects.put(*item), _new_objects(commit) + overflow)
-    # What happened before there was a bus is not waiting for one.
-    first_cursors = {FIRST_BUS: Cursor(start.head.chain.last_event)} if has_bus else {}
     current, failure = start, None
     for _ in range(_SWAP_ATTEMPTS):
-        if current.head.cursors != start.head.cursors or not head.cursors:
-            head = replace(head, cursors=current.head.cursors or first_cursors)
+        # A rewind may have changed the commit's cursors, so they stand unless a publisher has moved one.
+        cursors = commit.head.cursors if current.version == start.version else current.head.cursors
+        head = replace(head, cursors=_with_first_cursor(cursors, start.head, bus, head.time))
         try:
             if version := ledger.swap_head(head, current.version):
                 if head.chain.sequence and not start.head.chain.sequence:
@@ -46,9 +47,19 @@ def write_commit(ledger: Ledger, start: HeadAt, commit: Commit, *, has_bus: bool
         # Guard: a loser does not swap again.
         if current.head.run_id != start.head.run_id:
             # Guard: only a winner publishes its events.
-            return current  # this write landed unacknowledged, or another sync won
+            return current  # This write landed unacknowledged, or another sync won.
         # No one has committed: a publisher moved the cursor, or the write did not get through.
     raise failure or StoreError(f"the head of {start.head.scope} refused {_SWAP_ATTEMPTS} writes in a row")
+
+
+def _with_first_cursor(
+    cursors: Mapping[str, Cursor], last: Head, bus: str | None, now: datetime | None
+) -> Mapping[str, Cursor]:
+    """Until a bus has been reached, its cursor goes by its name, so that no other bus can take it over."""
+    if bus is None or cursors.keys() - {FIRST_BUS}:
+        return cursors
+    # What happened before there was a bus is not waiting for one.
+    return {bus: replace(cursors.get(FIRST_BUS) or Cursor(last.chain.last_event), used_at=now)}
 
 
 def with_overflow_key(head: Head, last: Head) -> tuple[Head, list[tuple[str, bytes]]]:

@@ -293,7 +293,7 @@ class Engine:
         return new_run(self.settings, head, at or self.now(), address, discovered)
 
     def _commit(self, start: HeadAt, commit: Commit) -> tuple[HeadAt, SyncResult]:
-        at = write_commit(self.ledger, start, commit, has_bus=self.bus is not None)
+        at = write_commit(self.ledger, start, commit, bus=self.settings.bus)
         if at.head.run_id != commit.head.run_id:
             note = "another sync committed first, so this one's read was discarded."
             return at, SyncResult(at.head.scope, "superseded", warnings=(note,))

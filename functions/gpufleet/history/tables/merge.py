@@ -134,9 +134,8 @@ class Merge:
     def _gaps(self) -> str:
         stored, new = self._stored(tables.GAPS), self._new(tables.GAPS)
         parts = [self._compacted(stored), f"FROM {new}"]
-        if (
-            not self._uncompacted.is_whole
-        ):  # the heads are far ahead, so what was open stays open until it ends
+        if not self._uncompacted.is_whole:
+            # The heads are far ahead, so what was open stays open until it ends.
             parts.append(
                 f"""SELECT s.* FROM {stored} s ANTI JOIN {new} n
                 ON n.scope = s.scope AND n.cluster_id IS NOT DISTINCT FROM s.cluster_id
@@ -147,8 +146,8 @@ class Merge:
             parts.append(
                 f"""SELECT scope, cluster_id, min(started_at) AS started_at FROM (
                     SELECT scope, cluster_id, started_at FROM {stored} WHERE ended_at IS NULL UNION ALL
-                    SELECT scope, id, as_of FROM {self._stored(tables.CLUSTERS)}
-                    JOIN {self._stored(tables.SCOPES)} USING (scope)
+                    SELECT scope, id, as_of FROM {self._stored(tables.CLUSTERS)} c
+                    JOIN {self._stored(tables.SCOPES)} s USING (scope)
                 ) WHERE {self.is_damaged()} GROUP BY ALL"""
             )
         return f"""
@@ -192,7 +191,8 @@ class Merge:
     def _stored_days(self, table: Table, days: Sequence[date]) -> str:
         last = self._manifest.last_day
         if last in days:
-            self._database.parquet([table.key(last)])  # copied, as a compaction may replace it in mid-query
+            # This day is copied, as a compaction may replace it in mid-query.
+            self._database.parquet([table.key(last)])
         return self._database.parquet([table.key(day) for day in days], settled=True)
 
     def _new(self, table: Table) -> str:

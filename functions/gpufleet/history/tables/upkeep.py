@@ -10,14 +10,13 @@ PERIOD = timedelta(hours=6)
 _SECONDS = 20
 
 
-def after_sync(ledger: Ledger, settings: HistorySettings, now: datetime) -> None:
+def after_sync(ledger: Ledger, settings: HistorySettings, now: datetime, seconds: float = _SECONDS) -> None:
     """Compact and clean if that is due, which costs one small read to learn. May raise `StoreError`."""
     manifest, version = load_manifest(ledger.objects)
     if version is None:
-        manifest.model_copy(update={"finished_at": now}).save(
-            ledger.objects, None
-        )  # The first period starts now.
+        # The first period starts now.
+        manifest.model_copy(update={"finished_at": now}).save(ledger.objects, None)
     elif manifest.finished_at is None or abs(now - manifest.finished_at) >= PERIOD:
         from gpufleet.history.tables.compactor import compact
 
-        compact(ledger, settings, now, seconds=_SECONDS)
+        compact(ledger, settings, now, seconds=min(seconds, _SECONDS))
