@@ -27,7 +27,7 @@ from gpufleet_infra.grants import grant_store
 from gpufleet_infra.nag import acknowledge
 
 _PERIOD_MINUTES = 15
-_TIMEOUT = timedelta(minutes=10)  # less than the period, so that scheduled runs do not overlap
+_TIMEOUT = timedelta(minutes=10)  # It is under the period, so scheduled runs do not overlap.
 _SCRATCH_MB = 4096
 _SCAN_LIMIT_BYTES = 10 * 1024**3
 _RESULT_DAYS = 7
@@ -160,7 +160,7 @@ class Analytics(Construct):
         return glue.CfnTable.TableInputProperty(
             name=name,
             table_type="VIRTUAL_VIEW",
-            owner=Aws.ACCOUNT_ID,  # the engine refuses a view that has none
+            owner=Aws.ACCOUNT_ID,  # The engine refuses a view that has none.
             parameters={"presto_view": "true", "comment": "Presto View"},
             view_original_text=f"/* Presto View: {b64encode(json.dumps(definition).encode()).decode()} */",
             view_expanded_text="/* Presto View */",

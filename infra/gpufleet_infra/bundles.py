@@ -71,7 +71,7 @@ def dependencies(bundle: str, architecture: str) -> Path:
         try:
             folder.rename(built)
         except OSError:
-            if not built.exists():  # else another synth finished first
+            if not built.exists():  # Another synth may have finished first.
                 raise
     return built
 

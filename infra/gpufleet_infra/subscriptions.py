@@ -79,7 +79,7 @@ class Subscriptions(Construct):
             arn=arn,
             role_arn=self._delivery_role(own, service, arn).role_arn,
             dead_letter_config=events.CfnRule.DeadLetterConfigProperty(arn=dead_letters.queue_arn),
-            retry_policy=None if service == "events" else _RULE_RETRIES,  # a bus as target refuses one
+            retry_policy=None if service == "events" else _RULE_RETRIES,  # A bus as target refuses one.
             sqs_parameters=events.CfnRule.SqsParametersProperty(message_group_id="gpufleet")
             if is_fifo
             else None,

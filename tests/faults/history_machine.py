@@ -1,4 +1,4 @@
-"""The state machine that compacts, and that checks the figures and the stored events."""
+"""The state machine that compacts and repairs, and that checks the figures and the stored events."""
 
 import sys
 from contextlib import suppress
@@ -6,18 +6,31 @@ from datetime import timedelta
 
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import rule
+from hypothesis.stateful import initialize, rule
 
 from gpufleet.errors import StoreError
 from gpufleet.history.tables.compactor import compact
 from tests.faults.auditor import records_of
-from tests.faults.fleet_changes import PICK
+from tests.faults.fleet_changes import PICK, choose
 from tests.faults.machine import FAULTS
 from tests.faults.mishaps import Mishaps
 
 
 class SyncsAndHistory(Mishaps):
     """A compaction costs as much as a hundred other steps, so it has a machine of its own."""
+
+    loss = "heads", 0, True
+
+    @initialize(kind=st.sampled_from(["changes", "heads", "snapshots"]), pick=PICK, is_deleted=st.booleans())
+    def choose_the_final_loss(self, kind, pick, is_deleted):
+        """It comes last, since a repair rewrites the chain that the auditor follows."""
+        self.loss = kind, pick, is_deleted
+        self.tally["steps"] -= 1
+
+    def while_the_clock_is_ahead(self):
+        """No run lasts as long as this retention, so the final checks show anything that it deleted."""
+        compact(self.fleet.ledger, self.rig.variant(self.cloud, retention="80d").config, self.world.now)
+        self.tally["compactions a year ahead"] += 1
 
     @rule(
         point=st.tuples(st.sampled_from(["PUT tables", "POST"]), st.integers(0, 12)),
@@ -53,6 +66,23 @@ class SyncsAndHistory(Mishaps):
         assert stored == [event["id"] for event in self.auditor.events], "the store lost a committed event"
         [counted] = self.fleet.sql("SELECT count(*) AS rows, count(DISTINCT id) AS ids FROM events")
         assert counted == {"rows": len(stored), "ids": len(stored)}, "the tables lost or repeated an event"
+        self._lose_an_object_and_repair(*self.loss)
+
+    def _lose_an_object_and_repair(self, kind, pick, is_deleted):
+        fleet, objects, head = self.fleet, self.backplane.objects, self.auditor.head
+        assert fleet.repair() == [], "a sound store was called damaged"
+        nodes = fleet.nodes()
+        key = choose(sorted(key for key in objects if key.startswith(f"{kind}/")), pick)
+        objects.pop(key) if is_deleted else objects.update({key: b"ruined"})
+        assert all(fault.mended for fault in fleet.repair(apply=True)), f"{key} was not mended"
+        assert fleet.repair() == [], f"the repair of {key} left damage"
+        assert fleet.nodes() == nodes, f"the repair of {key} changed the inventory"
+        self.world.now += timedelta(minutes=5)
+        result = fleet.engine.sync(self.target)
+        assert (result.outcome, list(result.events)) == ("synced", []), f"the repair of {key} made events"
+        last_event = fleet.ledger.head(self.target.scope).head.chain.last_event
+        assert last_event >= head["last_event"], "event numbers went back"
+        self.tally["repairs"] += 1
 
     def _compact(self, may_fail):
         with suppress(*[StoreError] * may_fail):

@@ -27,7 +27,26 @@ def test_the_guarantees_hold_among_faults(rig, seed, cloud):
 @pytest.mark.parametrize(("seed", "cloud"), list(enumerate(cloud_names())))
 def test_the_guarantees_hold_through_compactions(rig, seed, cloud):
     done = run(SyncsAndHistory, rig, cloud, runs=2, steps=10, seed_number=seed)
-    assert done["compactions"] and done["figures"]
+    assert done["compactions"] and done["figures"] and done["repairs"]
+
+
+@pytest.mark.parametrize("point", ["PUT damaged", "PUT changes"])
+def test_a_repair_that_a_sync_overtakes_loses_nothing_of_that_sync(rig, point):
+    rig.reset()
+    harness, objects = rig.harnesses["yandex"], rig.backplane.objects
+    cluster, committed = rig.world.add_cluster("yandex", "train", 2), []
+
+    def grow():
+        rig.world.resize(cluster, len(cluster.nodes) + 1)
+        committed.extend(event.id for event in harness.events())
+
+    for _ in range(3):
+        grow()
+    objects[sorted(key for key in objects if key.startswith("changes/"))[1]] = b"ruined"
+    rig.backplane.arm((point, 0), grow)
+    assert all(fault.mended for fault in harness.fleet.repair(apply=True))
+    assert (harness.fleet.repair(), len(harness.fleet.nodes()), harness.names()) == ([], 6, [])
+    assert [event.id for event in harness.fleet.events("1d")] == committed
 
 
 def test_every_marked_guard_has_an_edit_that_applies():

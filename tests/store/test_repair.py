@@ -267,3 +267,13 @@ def test_a_clock_that_stayed_ahead_is_rewound_by_repair(rig, store):
     rig.fleet.compact()
     assert head_of(rig).time == rig.world.now
     assert rig.fleet.sql("SELECT max(time) AS t FROM events")[0]["t"] <= rig.world.now
+
+
+def test_a_damaged_inbox_of_evidence_fails_the_sync_until_it_is_moved_aside(harness_for, world, store):
+    world.add_cluster("aws", "train", 2)
+    rig = harness_for("aws")
+    rig.events()
+    rig.fleet.ledger.objects.put(f"evidence/{rig.fleet.ledger.scopes()[0]}.json", b"ruined")
+    assert "gpufleet repair" in rig.sync().errors[0]
+    mend(rig, store)
+    assert rig.names() == []

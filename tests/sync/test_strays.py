@@ -89,6 +89,7 @@ def test_a_stray_clock_that_is_behind_never_wins_against_regular_syncs(synced, w
         stray(synced, ahead=-YEAR).sync()
         synced.events()
     assert synced.fleet.ledger.heads()[0].clock.rewinds == ()
+    assert len(list(synced.folder.glob(".gpufleet/tables/events/*"))) <= 1
 
 
 @pytest.mark.parametrize("bus", ["laptop", "arn:aws:events:us-east-1:444455556666:event-bus/gpufleet"])

@@ -60,7 +60,7 @@ def demo(
                 for error in result.errors:
                     print(printable(f"{result.scope}: {error}"))
                     print(f"{len(result.events)} events; its {result.nodes} nodes are kept, marked stale.")
-    config = write_config(folder, [], **SETTINGS)  # the servers are gone, so nothing is left to sync
+    config = write_config(folder, [], **SETTINGS)  # The servers are gone, so nothing is left to sync.
     say(
         f"\nExplore the simulated store:\n  export GPUFLEET_CONFIG={os.fspath(config)}\n"
         "  gpufleet status\n  gpufleet events --event alerts\n  gpufleet nodes --state failed\n"

@@ -88,8 +88,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # records hold no cycles, so frequent collection would only cost time
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every package
+    gc.set_threshold(100_000)  # Records hold no cycles, so frequent collection would only cost time.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # Looking for them reads every package.
     code = run(sys.argv[1:])
     if code != _INTERRUPTED:  # A reader that has stopped reading would block the flush.
         with suppress(BrokenPipeError, KeyboardInterrupt):

@@ -24,7 +24,7 @@ class Worker:
     def __init__(self, fleet: Fleet, queue_url: str) -> None:
         self._fleet, self._dispatcher = fleet, Dispatcher(fleet, queue_url)
         self._processor = SqsFifoPartialProcessor()
-        self._processor.raise_on_entire_batch_failure = False  # raising slows the whole queue's polling
+        self._processor.raise_on_entire_batch_failure = False  # Raising slows the whole queue's polling.
 
     def handle(self, event: dict[str, object], context: LambdaContext) -> PartialItemFailureResponse:
         return process_partial_response(event, self._handle_record, self._processor, context)

@@ -97,7 +97,7 @@ class History:
         is_ahead = report_name(name) == "upcoming"
         start, end = self._window_ahead(since, until) if is_ahead else parse_window(since, until, self._now)
         if until is None and not is_ahead:
-            end = max(end, self._horizon) + timedelta(milliseconds=1)  # takes in a sync at this very moment
+            end = max(end, self._horizon) + timedelta(milliseconds=1)  # A sync at this very moment counts.
         query = report_query(name, Window(start, end, self._horizon), by or (), self._settings.rates)
         rows = self._rows(query.sql, query.parameters, start.date(), end.date())
         return self._checked([dict(zip(query.columns, row.values(), strict=True)) for row in rows])
@@ -161,7 +161,7 @@ class History:
 
     @contextmanager
     def _reading(self) -> Iterator["Reading"]:
-        from gpufleet.history.reports.reading import open_reading  # loads DuckDB
+        from gpufleet.history.reports.reading import open_reading  # DuckDB is slow to import.
 
         manifest, heads = self._state
         manifest = manifest if self._has_tables else manifest.emptied()

@@ -81,7 +81,7 @@ class FolderObjects(Objects):
             if child.is_dir():
                 yield from self._walk(f"{key}/", after, before)
             elif after < key and (before is None or key < before):
-                with suppress(FileNotFoundError):  # deleted since the scan
+                with suppress(FileNotFoundError):  # It may have been deleted since the scan.
                     stat = child.stat()
                     yield Entry(key, stat.st_size, datetime.fromtimestamp(stat.st_mtime, UTC))
 

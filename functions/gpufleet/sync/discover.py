@@ -189,7 +189,7 @@ def _still_matters(ledger: Ledger, scope: Scope) -> bool:
     try:
         head = ledger.head(scope).head
     except StoreError:
-        return True  # its sync will report this, and the source's other scopes go on
+        return True  # Its sync will report this, and the source's other scopes go on.
     return head.reads.ever_held_clusters and (not head.retired or head.unpublished() > 0)
 
 

@@ -224,7 +224,7 @@ def _scopes_of(source: GcpSource, api: Api) -> list[Scope]:
 
 def _regions(api: Api, project: str) -> list[str]:
     names = (last(location["name"]) for location in api.locations(project))
-    return [name for name in names if name[-1].isdigit()]  # not `global`, and not a zone
+    return [name for name in names if name[-1].isdigit()]  # Only a region's name ends in a digit.
 
 
 def _projects_under(source: GcpSource, api: Api) -> list[_Project]:

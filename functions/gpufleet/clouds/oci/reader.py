@@ -168,7 +168,7 @@ class OciReader(Reader):
     def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
         kind, summary = listed.raw
         with_instances = kind != COMPUTE_CLUSTER
-        known_nodes = list(islice(known.nodes(listed.id), 1))  # a cluster's nodes usually share a subnet
+        known_nodes = list(islice(known.nodes(listed.id), 1))  # A cluster's nodes usually share a subnet.
         if known_nodes or summary.get("size"):  # With no node, a refused look-up would hide nothing.
             self._lookups.start(known_nodes, with_instances=with_instances)
         fabrics = self._lookups.fabrics() if kind == MEMORY_CLUSTER else None

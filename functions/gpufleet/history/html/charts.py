@@ -120,7 +120,7 @@ def _svg(chart: Any, kind: str, title: str) -> Element:
     root = fromstring(chart.render())
     for element in list(root.iter()):
         element.tag = element.tag.rpartition("}")[2]  # HTML knows SVG without its namespace
-        element.attrib.pop("style", None)  # the page's policy would refuse it
+        element.attrib.pop("style", None)  # The page's policy would refuse it.
     for parent in list(root.iter()):
         # A bar's title is its tooltip; any other is the library's name, or a label's position.
         unused = ("defs", "desc") if parent.get("class") in ("bar", "histbar") else ("defs", "desc", "title")

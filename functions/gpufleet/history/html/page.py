@@ -187,7 +187,7 @@ def _the_rest(rows: Sequence[object], command: str) -> Iterator[Element]:
 
 
 def _machine(id: str) -> Element:
-    return tag("code.id", id, title=id)  # the style cuts a long one short
+    return tag("code.id", id, title=id)  # The style cuts a long one short.
 
 
 def _model(row: Mapping[str, Any]) -> str:

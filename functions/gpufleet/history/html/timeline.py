@@ -55,7 +55,7 @@ class Timeline(NamedTuple):
 
 
 def read_timeline(history: History, since: datetime, until: datetime) -> Timeline:
-    since = max(since, _EPOCH)  # rounding an earlier time down could leave the calendar
+    since = max(since, _EPOCH)  # Rounding an earlier time down could leave the calendar.
     grid = Grid(since, until, _MAX_STEPS)
     query = _changes(Question((), Window(since, until, until), ()), grid)
     changes = history.sql(query, since.date(), until.date())
@@ -113,6 +113,6 @@ def _steps(grid: Grid, changes: Rows) -> list[Step]:
 
 def _step(start: datetime, end: datetime, length: int, areas: Sequence[float]) -> Step:
     ready, wanting, clusters, unseen = areas
-    if unseen == clusters:  # also where there was no cluster to observe
+    if unseen == clusters:  # This also holds where there was no cluster to observe.
         return Step(start, end, None, None, 1 if clusters else 0)
     return Step(start, end, round(ready / length, 3), round((ready + wanting) / length, 3), unseen / clusters)

@@ -168,7 +168,7 @@ def _cluster_time(q: Question) -> str:
 
 def _totals(q: Question, tables: str, parts: Sequence[Part], columns: str) -> str:
     """The parts' measures summed for each key, beside the coverage of the clusters that the key touches."""
-    if q.by_cluster_alone:  # a cluster with nothing to count still has a row, and weighs on coverage
+    if q.by_cluster_alone:  # A cluster with nothing to count still has a row, and weighs on coverage.
         parts = [*parts, (q.key_columns("m"), {}, "cluster_time m")]
     names = [name for _, measures, _ in parts for name in measures]
     rows = "\n        UNION ALL\n        ".join(

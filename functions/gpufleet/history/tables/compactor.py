@@ -41,7 +41,7 @@ _MAX_UNVOUCHED = 7 * DAY
 
 class Compacted(NamedTuple):
     outcome: Literal["current", "behind", "superseded"]
-    """`behind`: time ran out, and the next run goes on from here. `superseded`: a later run took over."""
+    """`behind`: the next run has to go on from here. `superseded`: a later run took over."""
     written: int
     deleted: int
 
@@ -63,7 +63,9 @@ def compact(
             run.rebuild(now)
         run.claim()
         heads = ledger.sound_heads(run.damage)
-        if not run.catch_up(heads, now, settings.retention):
+        # A clock that is years behind would have to write every day from its date on.
+        is_too_early = (_first_sync(ledger, heads) or now) > horizon_of(heads, now) + DAY
+        if is_too_early or not run.catch_up(heads, now, settings.retention):
             return run.damage.checked(Compacted("behind", run.written, 0))
         swept, deleted = clean(ledger, run.manifest, heads, now, run.stop_at, run.damage)
         # A folder is compacted again at each sync for as long as a scope's time is ahead.
@@ -82,10 +84,15 @@ def rebuild_tables(ledger: Ledger, now: datetime) -> None:
         raise StoreError("a compaction began while the tables were being replaced. Run this again.") from None
 
 
-def _bounded_horizon(heads: Sequence[Head], now: datetime) -> datetime:
+def _first_sync(ledger: Ledger, heads: Sequence[Head]) -> datetime | None:
+    times = (ChainReader(ledger, h).name_of(h.chain.baseline).time for h in heads if h.chain.baseline)
+    return min(times, default=None)
+
+
+def _bounded_horizon(heads: Sequence[Head], now: datetime, first_sync: datetime | None) -> datetime:
     """Days are written only a little past what the syncs vouch for, as this clock may be years ahead."""
     trusted = [head.trusted_time for head in heads if head.trusted_time]
-    vouched = max(trusted, default=min((head.time for head in heads if head.time), default=now))
+    vouched = max(trusted, default=first_sync or now)
     return min(horizon_of(heads, now), vouched + _MAX_UNVOUCHED)
 
 
@@ -134,19 +141,15 @@ class _Run:
 
     def catch_up(self, heads: Sequence[Head], now: datetime, retention: timedelta | None) -> bool:
         """Works through whole days, oldest first, and saves after each step."""
-        horizon, certain = _bounded_horizon(heads, now), certain_time(heads, now)
+        first_sync = _first_sync(self._ledger, heads)
+        horizon, certain = _bounded_horizon(heads, now, first_sync), certain_time(heads, now)
         if (corrected := self.manifest.without_wrong_times(heads, horizon)) != self.manifest:
             self.save(**dict(corrected))
         if retention and certain and not self.damage.found:
             self.manifest = self.manifest.model_copy(
                 update={"kept_from": max(self.manifest.kept_from or date.min, (certain - retention).date())}
             )
-        baselines = [
-            ChainReader(self._ledger, head).name_of(head.chain.baseline).time.date()
-            for head in heads
-            if head.chain.baseline
-        ]
-        done = self.manifest.last_day or min(baselines, default=horizon.date()) - DAY
+        done = self.manifest.last_day or (first_sync or horizon).date() - DAY
         step_days = 1
         while True:
             began = time.monotonic()

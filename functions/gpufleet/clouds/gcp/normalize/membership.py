@@ -60,7 +60,7 @@ def find_members(
     for name, group_name in group_of.items():
         vm = next((zone.by_name[name] for zone in zones if name in zone.by_name), None)
         if vm and name in known and vm.status != "RUNNING":
-            lookalikes.discard(name)  # a node on its way out leaves the nodes API before its VM is gone
+            lookalikes.discard(name)  # A node on its way out leaves the nodes API before its VM is gone.
         if vm and name not in lookalikes:
             members[name] = Member(vm, group_name, slots.get(name) if slots else None)
     return members, tuple(sorted(lookalikes))

@@ -111,7 +111,7 @@ class Verdict(NamedTuple):
 def to_vm(zone: str, raw: Json) -> Vm:
     status, scheduling = raw.get("resourceStatus", {}), raw.get("scheduling", {})
     place, upcoming = status.get("physicalHostTopology") or {}, status.get("upcomingMaintenance") or {}
-    subblock = place.get("subblock") or place.get("subBlock")  # the schema and the docs disagree
+    subblock = place.get("subblock") or place.get("subBlock")  # The schema and the docs disagree.
     count, accelerator = accelerators(raw.get("guestAccelerators"))
     return Vm(
         id=raw["id"],
@@ -173,7 +173,7 @@ def node_id(cluster_id: str, vm_name: str) -> str:
 def gpus_of_vm(vm: Vm, catalogue: Catalogue) -> Gpus:
     count = vm.accelerator_count
     if count is None and vm.machine_type.startswith(("n1-", "custom-")):
-        count = 0  # these have only the GPUs that are attached to them
+        count = 0  # These have only the GPUs that are attached to them.
     return _counted(catalogue, vm.machine_type, count, vm.accelerator_type)
 
 

@@ -28,7 +28,7 @@ _STATES = {
     "PROVISIONING": "provisioning",
     "ACTIVE": "ready",
     "RUNNING": "ready",
-    "STOPPED": "ready",  # nothing is wrong or under way; its nodes say that they are stopped
+    "STOPPED": "ready",  # Nothing is wrong or under way; its nodes say that they are stopped.
     "UPDATING": "updating",
     "SCALING": "updating",
     "STARTING": "updating",

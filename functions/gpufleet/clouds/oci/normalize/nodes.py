@@ -104,7 +104,7 @@ def sightings_of(
     instance = (found[INSTANCES] or {}).get(id) if INSTANCES in found else member
     addresses = subnets.get(vnic.get("subnetId") or "", {}) if vnic else {}
     unanswered = [operation for operation in (HOSTS, MAINTENANCE, ATTACHMENTS) if found[operation] is None]
-    if instance is None:  # also when it was launched after the listing
+    if instance is None:  # It may have been launched after the listing.
         unanswered.append(INSTANCES)
     if addresses is None or found[ATTACHMENTS] is None:
         unanswered.append(PRIVATE_IPS)
@@ -128,7 +128,7 @@ def node_record(
         id=record_id(member["id"]),
         cloud=cluster.cloud,
         account=cluster.account,
-        region=cluster.region,  # a member's own may be a short name, such as iad
+        region=cluster.region,  # A member's own may be a short name, such as iad.
         name=member.get("displayName"),
         cluster_id=cluster.id,
         cluster_name=cluster.name,
