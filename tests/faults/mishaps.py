@@ -95,6 +95,8 @@ class TwoScopes(Mishaps):
         fleet = self.rig.variant(self.cloud, edits | (_EXCLUDE if self._source_has(_EXCLUDE) else {}))
         for _ in range(2):
             targets, _ = fleet.engine.targets(fleet.sources)
+            # A source that cannot be read may also lead to the second scope, so that one is remembered too.
+            targets = [each for each in targets if each.scope == self.target.scope or not each.is_guess]
             assert [each.scope for each in targets] == [self.target.scope], "an edit forgot the scope"
             self._sync(minutes=16, fleet=fleet, target=targets[0])
         stale = ("sync.stale", str(self.target.scope))

@@ -65,6 +65,18 @@ def test_a_rewind_lets_no_old_health_report_fail_a_repaired_node(synced, world, 
     assert [synced.names() for _ in range(3)] == [[], [], []]
 
 
+def test_a_rewind_to_before_a_health_report_does_not_let_it_in_again(synced, world, cluster):
+    node, scope = cluster.nodes[0], synced.fleet.ledger.scopes()[0]
+    for fault in ("Xid 79", None):
+        world.now += timedelta(minutes=1)
+        report = Evidence(node.instance_id, world.now, fault)
+        add_evidence(synced.fleet.ledger.objects, scope, [report], world.now)
+        synced.sync(minutes=0)
+    world.now -= timedelta(hours=2)
+    assert [synced.names() for _ in range(5)] == [[]] * 5
+    assert synced.fleet.ledger.heads()[0].clock.rewinds
+
+
 def test_a_first_sync_a_year_ahead_is_rewound_too(harness_for, world, cluster):
     harness = harness_for("aws")
     stray(harness, ahead=YEAR).sync()

@@ -1,20 +1,29 @@
 """Notices a clock that leaps ahead or falls behind, and rewinds a scope whose leap proves wrong."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from gpufleet.model.clock import CONFIRMED_AFTER, Clock, Leap, Rewind, no_later_than
+from gpufleet.model.evidence import Evidence
 from gpufleet.model.head import FRESH_INTERVALS, Head
 from gpufleet.model.observation import Run
 
 
-def with_clock_corrected(head: Head, now: datetime, interval: timedelta) -> Head:
+def with_clock_corrected(
+    head: Head, now: datetime, interval: timedelta, evidence: Iterable[Evidence]
+) -> Head:
     """The head to build on. One sync that is behind proves nothing, since its own clock may be wrong."""
     since = head.clock.behind_since
     # Guard: a wrong leap is rewound.
     if since and now - since >= interval and _is_within_leap(head, now) and _is_within_leap(head, since):
         # A verdict that was lowered past its own evidence would let that evidence in again.
-        verdicts, head = no_later_than(now, dict(head.health.verdicts)), rewound(head, since)
+        reported = {each.instance_id: each.time for each in sorted(evidence, key=lambda each: each.time)}
+        verdicts = {
+            machine: no_later_than(max(now, reported.get(machine, now)), verdict)
+            for machine, verdict in head.health.verdicts.items()
+        }
+        head = rewound(head, since)
         return replace(head, health=replace(head.health, verdicts=verdicts))
     return head
 

@@ -256,7 +256,7 @@ class Engine:
         if requested_at and head.time and requested_at < head.time <= self.now() and not news:
             return start, SyncResult(head.scope, "skipped")
         head = with_stack_settings(head, self.settings, target.sources, role)
-        head = with_clock_corrected(head, self.now(), self.settings.interval)
+        head = with_clock_corrected(head, self.now(), self.settings.interval, evidence)
         known, first = None, SyncResult(head.scope, "synced")
         if faults := [each for each in news if each.fault]:
             start, first, known = self._announce_faults(start, head, faults)
