@@ -67,11 +67,11 @@ def test_a_rewind_lets_no_old_health_report_fail_a_repaired_node(synced, world, 
 
 def test_a_rewind_to_before_a_health_report_does_not_let_it_in_again(synced, world, cluster):
     node, scope = cluster.nodes[0], synced.fleet.ledger.scopes()[0]
-    for fault in ("Xid 79", None):
-        world.now += timedelta(minutes=1)
-        report = Evidence(node.instance_id, world.now, fault)
-        add_evidence(synced.fleet.ledger.objects, scope, [report], world.now)
-        synced.sync(minutes=0)
+    report = Evidence(node.instance_id, world.now, "Xid 79")
+    add_evidence(synced.fleet.ledger.objects, scope, [report], world.now)
+    for change in (world.fail, world.recover):
+        change(node)
+        synced.sync()
     world.now -= timedelta(hours=2)
     assert [synced.names() for _ in range(5)] == [[]] * 5
     assert synced.fleet.ledger.heads()[0].clock.rewinds
