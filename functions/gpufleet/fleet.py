@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, Unpack
@@ -21,6 +21,7 @@ from gpufleet.model.scope import Scope
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
+from gpufleet.store.silences import Silence, new_silence, save_silence, silences_in_force
 from gpufleet.support.logs import logger
 from gpufleet.support.threads import run_each
 from gpufleet.support.times import When, parse_window
@@ -180,6 +181,26 @@ class Fleet:
         if code := bus.send([event.model_dump_json().encode()])[0]:
             raise BusError(f"the bus {bus.name} refused the test event: {code}")
         return event
+
+    def silence(self, duration: str | timedelta, reason: str, **filters: Unpack[FilterArguments]) -> Silence:
+        """Keep alerts from people for a time such as "4h". With no filter, it covers the whole fleet."""
+        Filter.of(filters)
+        silence = new_silence(duration, reason, filters, self.now())
+        save_silence(self.ledger.objects, silence, self.now())
+        return silence
+
+    def silences(self) -> list[Silence]:
+        """Those in force."""
+        return silences_in_force(self.ledger.objects, self.now())
+
+    def end_silence(self, id: str) -> Silence:
+        """What it held back, and is still open, is delivered within an interval."""
+        known = {each.id: each for each in self.silences()}
+        if id not in known:
+            raise UsageError(f"no silence in force has the id {id!r}; `gpufleet silence --list` shows them")
+        ended = known[id].model_copy(update={"ends_at": self.now()})
+        save_silence(self.ledger.objects, ended, self.now())
+        return ended
 
     def diff(self, before: When, after: When = "now") -> "Rows":
         return self.history().diff(before, after)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gpufleet.cli import demo, events, export, history, listings, repair, setup, status, sync
+from gpufleet.cli import demo, events, export, history, listings, repair, setup, silence, status, sync
 from gpufleet.cli.options import Command, ConfigFile, examples, with_options
 from gpufleet.cli.output import say, showing_debug_lines
 from gpufleet.errors import GpufleetError, UsageError
@@ -38,7 +38,7 @@ def _with_verbose(command: Command) -> Command:
     return with_options(command, run, {"verbose": _Verbose})
 
 
-for module in (demo, setup, sync, status, listings, events, history, repair, export):
+for module in (demo, setup, sync, status, listings, events, silence, history, repair, export):
     for each in module.commands.registered_commands:
         each.callback = each.callback and _with_verbose(each.callback)
     app.add_typer(module.commands, name="export" if module is export else None)

@@ -16,6 +16,8 @@ SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY, EVIDENCE, START
 """All that a sync writes."""
 RETENTION = "retention/"
 DAMAGED = "damaged/"
+CURSORS = "cursors/"
+SILENCES = "silences.json"
 
 _STAMP = "%Y%m%dT%H%M%SZ"
 
@@ -39,6 +41,10 @@ def discovery_key(cloud: str, fingerprint: str) -> str:
 
 def retention_key(scope: Scope) -> str:
     return f"{RETENTION}{scope}.json"
+
+
+def cursor_key(scope: Scope, subscription: str) -> str:
+    return f"{CURSORS}{scope}/{subscription.lower()}.json"
 
 
 def sequence_prefix(prefix: str, scope: Scope, sequence: int) -> str:
