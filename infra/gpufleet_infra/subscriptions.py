@@ -117,7 +117,7 @@ class Subscriptions(Construct):
                 return "lambda", _arn("lambda", "function:", address)
             case "bus":
                 return "events", _arn("events", "event-bus/", address)
-            case "email" | "slack" | "webhook":
+            case _:
                 return "sqs", self._notifier_queue(own, subscription, dead_letters).queue_arn
 
     def _delivery_role(self, own: Construct, service: str, arn: str) -> iam.Role:

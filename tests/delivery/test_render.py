@@ -22,25 +22,25 @@ def texts(message, type):
 
 def test_an_alert_needs_no_second_look_up_and_its_resolution_says_so(story):
     alert, resolution = first(story, "cluster.incident"), first(story, "cluster.incident_resolved")
-    subject, body = email(alert)
+    subject, body = email([alert])
     assert subject.startswith("gpufleet [WARNING] Cluster train lost 2 nodes (16 GPUs)")
     machines = [part for i in alert.data.incidents for part in (i.instance_id, i.private_ip)]
     for fact in ("aws 111122223333 us-east-1", "workers (2 of 4 ready)", "vision", "16 H100", *machines):
         assert fact in body
     assert body.endswith(alert.data.console_url)
-    subject, body = email(resolution)
+    subject, body = email([resolution])
     assert subject.startswith("gpufleet [RESOLVED]")
     assert alert.data.alert_id in body and body.count("back after 35 min") == 2
 
 
 def test_a_test_event_is_labelled(story):
     sample = sample_event(EventFilter(min_severity="critical"), story.events[0].time)
-    assert slack_message(sample)["text"].startswith("TEST: ")
+    assert slack_message([sample])["text"].startswith("TEST: ")
 
 
 def test_markup_from_a_cloud_reaches_slack_as_plain_text(story):
     event = with_data(first(story, "cluster.incident"), cluster_name=HOSTILE, owner=HOSTILE)
-    message = slack_message(event)
+    message = slack_message([event])
     plain = [message["text"], *texts(message, "plain_text")]
     assert not set("".join(plain)) & set("<>")
     assert f"Cluster: {' '.join(HOSTILE.split())}" in html.unescape("\n".join(plain)).splitlines()
@@ -58,7 +58,7 @@ def test_markup_from_a_cloud_reaches_slack_as_plain_text(story):
     ids=["markup", "no address", "too long"],
 )
 def test_a_console_link_cannot_break_out(story, url, links):
-    assert texts(slack_message(with_data(story.events[0], console_url=url)), "mrkdwn") == links
+    assert texts(slack_message([with_data(story.events[0], console_url=url)]), "mrkdwn") == links
 
 
 @pytest.mark.parametrize(
@@ -68,15 +68,15 @@ def test_long_text_stays_within_the_limits_of_slack_and_sns(story, text):
     alert = first(story, "cluster.incident")
     incidents = (alert.data.incidents[0].model_copy(update={"reason": text}),) * 2000
     event = with_data(alert, summary=text, reason=text, owner=text, cluster_name=text, incidents=incidents)
-    for block in texts(slack_message(event), "plain_text"):
+    for block in texts(slack_message([event]), "plain_text"):
         assert len(block) <= 3000
         assert not re.search("&(?!amp;|lt;|gt;)", block)
-    subject, body = email(event)
+    subject, body = email([event])
     assert len(subject) < 100 and subject.isprintable()
     assert len(body.encode()) < 256 * 1024 and "and more" in body
 
 
 def test_every_event_renders_with_no_empty_block_or_unknown_value(story):
     for event in story.events:
-        assert all(texts(slack_message(event), "plain_text"))
-        assert "None" not in "\n".join(email(event).body.split("\n\n")[1:])
+        assert all(texts(slack_message([event]), "plain_text"))
+        assert "None" not in "\n".join(email([event]).body.split("\n\n")[1:])

@@ -14,8 +14,11 @@ def subscription(**keys):
 
 
 def test_the_documented_subscriptions_cover_every_target_and_survive_a_round_trip(tmp_path):
-    config = parse_config(tomllib.loads("\n".join(code_blocks("subscriptions.md", "toml"))), tmp_path)
-    assert len({s.target for s in config.subscriptions}) == 7
+    config = parse_config(
+        tomllib.loads("\n".join(code_blocks("subscriptions.md", "toml") + code_blocks("targets.md", "toml"))),
+        tmp_path,
+    )
+    assert len({s.target for s in config.subscriptions}) == 10
     assert [problem for s in config.subscriptions for problem in rule_problems(s)] == []
     assert parse_config(config.as_table(), tmp_path) == config
 

@@ -8,11 +8,16 @@ from typing import Literal, Self, get_args
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gpufleet.clouds import cloud_names
-from gpufleet.support.config_table import ConfigModel, Words
+from gpufleet.support.config_table import ConfigModel, Words, beside_config
+from gpufleet.support.http import checked_url
 from gpufleet.support.values import did_you_mean
 from gpufleet_schemas.events import EVENT_NAMES, RESOLUTIONS, TYPE_PREFIX, Severity
 
-Target = Literal["sqs", "sns", "email", "lambda", "bus", "webhook", "slack"]
+TargetKey = Literal[
+    "sqs", "sns", "email", "lambda", "bus", "webhook", "slack", "pagerduty", "alertmanager", "apprise"
+]
+DIRECT_TARGETS: tuple[TargetKey, ...] = ("webhook", "slack", "pagerduty", "alertmanager", "apprise")
+"""These need no AWS, so with no bus `sync` delivers to them itself."""
 
 SEVERITIES: tuple[str, ...] = get_args(Severity)
 """Mildest first."""
@@ -29,10 +34,14 @@ def _arn(service: str) -> str:
     return rf"arn:aws[a-z-]*:{service}:[a-z0-9-]+:\d{{12}}:"
 
 
-_SECRET = (
-    rf"secret:({_arn('secretsmanager')}secret:)?[\w/+=.@-]{{1,512}}",
-    'the secret that holds the address, as in "secret:gpufleet/slack"; the address itself is a password',
-)
+_REFERENCE = rf"secret:({_arn('secretsmanager')}secret:)?[\w/+=.@-]{{1,512}}|env:\w+|file:(?!.*://).+"
+_SECRETS = {
+    "webhook": "address",
+    "slack": "address",
+    "pagerduty": "routing key",
+    "apprise": "Apprise URL",
+    "signing_key": "key",
+}
 _ADDRESSES = {
     "sqs": (
         rf"({_arn('sqs')})?([\w-]{{1,80}}|[\w-]{{1,75}}\.fifo)",
@@ -47,8 +56,6 @@ _ADDRESSES = {
         "a function's name or ARN",
     ),
     "bus": (rf"({_arn('events')}event-bus/)?[\w.-]{{1,256}}", "an event bus's name or ARN"),
-    "webhook": _SECRET,
-    "slack": _SECRET,
 }
 
 
@@ -104,9 +111,19 @@ class Subscription(FilterKeys):
     bus: str | None = None
     """The name or ARN of another event bus."""
     webhook: str | None = None
-    """`secret:NAME`: the secret that holds an HTTPS address."""
+    """A reference to an HTTPS address: `secret:NAME`, or outside Lambda `env:NAME` or `file:PATH`."""
+    signing_key: str | None = None
+    """Beside `webhook`: a reference to the key for Standard Webhooks signatures."""
     slack: str | None = None
-    """`secret:NAME`: the secret that holds the address of a Slack incoming webhook."""
+    """A reference to the address of a Slack incoming webhook."""
+    pagerduty: str | None = None
+    """A reference to a routing key of PagerDuty's Events API v2."""
+    endpoint: str | None = None
+    """Beside `pagerduty`: replaces PagerDuty's base URL."""
+    alertmanager: str | None = None
+    """The URL of an Alertmanager, or a reference to one."""
+    apprise: str | None = None
+    """A reference to an Apprise URL."""
 
     @field_validator("name")
     @classmethod
@@ -120,9 +137,31 @@ class Subscription(FilterKeys):
     def _be_an_address(cls, address: str | None, info: ValidationInfo) -> str | None:
         form, meaning = _ADDRESSES[str(info.field_name)]
         if address is not None and not re.fullmatch(form, address, re.ASCII):
-            # Not quoted: it may be a webhook's address.
             raise ValueError(f"must be {meaning}")
         return address
+
+    @field_validator(*_SECRETS)
+    @classmethod
+    def _name_a_secret(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is not None and not is_reference(value):
+            what = _SECRETS[str(info.field_name)]
+            raise ValueError(
+                f'must be the secret that holds the {what}, as in "secret:gpufleet/{info.field_name}", '
+                f'"env:NAME" or "file:PATH"; the {what} itself is a password'
+            )
+        return value and _located(value, info)
+
+    @field_validator("alertmanager")
+    @classmethod
+    def _locate_an_alertmanager(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is None:
+            return None
+        return _located(value, info) if is_reference(value) else checked_alertmanager_url(value)
+
+    @field_validator("endpoint")
+    @classmethod
+    def _be_safe_for_a_key(cls, url: str | None) -> str | None:
+        return None if url is None else checked_url(url)
 
     @field_validator("email")
     @classmethod
@@ -136,11 +175,14 @@ class Subscription(FilterKeys):
     def _have_one_target(self) -> Self:
         if len(targets := self._targets()) != 1:
             found = f"has {' and '.join(targets)}" if targets else "has no target"
-            raise ValueError(f"{found}; give it exactly one of {', '.join(get_args(Target))}")
+            raise ValueError(f"{found}; give it exactly one of {', '.join(get_args(TargetKey))}")
+        for key, target in (("endpoint", "pagerduty"), ("signing_key", "webhook")):
+            if getattr(self, key) and self.target != target:
+                raise ValueError(f"`{key}` goes only with `{target}`")
         return self
 
     @property
-    def target(self) -> Target:
+    def target(self) -> TargetKey:
         return self._targets()[0]
 
     @property
@@ -148,9 +190,31 @@ class Subscription(FilterKeys):
         """The value of the target's key."""
         return ", ".join(self.email) or str(self.model_dump(by_alias=True)[self.target])
 
-    def _targets(self) -> list[Target]:
+    @property
+    def references(self) -> tuple[str, ...]:
+        """Where its secrets are."""
+        return tuple(value for value in (self.address, self.signing_key) if value and is_reference(value))
+
+    def _targets(self) -> list[TargetKey]:
         table = self.model_dump(by_alias=True)
-        return [target for target in get_args(Target) if table[target]]
+        return [target for target in get_args(TargetKey) if table[target]]
+
+
+def is_reference(value: str) -> bool:
+    return bool(re.fullmatch(_REFERENCE, value, re.ASCII))
+
+
+def checked_alertmanager_url(url: str) -> str:
+    """Alertmanager mostly listens on a private network without TLS, so `http://` may go anywhere."""
+    checked_url(re.sub("(?i)^http:", "https:", url))
+    if re.search(r"[\s?#]", url):
+        raise ValueError('must be a base URL such as "http://alertmanager:9093"')
+    return url.rstrip("/")
+
+
+def _located(reference: str, info: ValidationInfo) -> str:
+    scheme, _, name = reference.partition(":")
+    return f"file:{beside_config(name, info)}" if scheme == "file" else reference
 
 
 def names_for(word: str) -> list[str]:

@@ -16,7 +16,7 @@ from gpufleet_schemas.events import EVENT_NAMES, EVENT_SOURCE, RESOLUTIONS, TYPE
 MAX_PATTERN_CHARACTERS = 2048
 """EventBridge's limit."""
 
-_FOR_PEOPLE = ("email", "slack")
+_FOR_PEOPLE = ("email", "slack", "apprise", "pagerduty", "alertmanager")
 _TEST = "test"
 _CALMEST_FIRST = ("node.changed", *RESOLUTIONS.values(), *EVENT_NAMES)
 
@@ -37,10 +37,12 @@ class EventFilter(FilterKeys):
 
     @classmethod
     def of(cls, subscription: Subscription) -> Self:
-        """Unless `events` says otherwise, people get the alerts and whatever is critical."""
+        """By default people get the alerts and whatever is critical, and PagerDuty only what is critical."""
         keys = subscription.model_dump(include=set(FilterKeys.model_fields))
         if subscription.target in _FOR_PEOPLE and not subscription.events:
             keys["events"] = (ALERTS, CRITICAL)
+            if subscription.target == "pagerduty":
+                keys["min_severity"] = subscription.min_severity or CRITICAL
         return cls.model_validate(keys)
 
     def matches(self, event: Event, cluster_ids: Iterable[str | None] = ()) -> bool:

@@ -9,14 +9,18 @@ from typing import Any
 
 from aws_lambda_powertools.utilities.data_classes import SQSEvent
 
-from gpufleet.delivery.targets import ADDRESS_VARIABLE, DELIVERIES, TARGET_VARIABLE
+from gpufleet.config.subscription import Subscription
+from gpufleet.delivery.targets import ADDRESS_VARIABLE, TARGET_VARIABLE, Email, open_target
 from gpufleet.handlers.telemetry import logger, reporting_failure
+from gpufleet_schemas import parse_event
 
 
 @reporting_failure("delivery failed")
 def handler(batch: dict[str, Any], context: object) -> None:
-    target = os.environ[TARGET_VARIABLE]
+    target, address = os.environ[TARGET_VARIABLE], os.environ[ADDRESS_VARIABLE]
+    keys = {"name": target, target: address}
+    subscriber = Email(address) if target == "email" else open_target(Subscription.model_validate(keys))
     for message in SQSEvent(batch).records:
         event = json.loads(message.body)["detail"]
-        DELIVERIES[target](os.environ[ADDRESS_VARIABLE], event)
+        subscriber.send([parse_event(event)])
         logger.info("delivered", target=target, event_id=event["id"], event_type=event["type"])
