@@ -52,6 +52,14 @@ def test_after_one_sync_a_year_ahead_all_is_normal_within_three_intervals(on_aws
     assert hours["held_gpu_hours"] == pytest.approx(32 * 105 / 60, abs=0.01)
 
 
+def test_a_report_with_a_slow_clock_counts_no_hours_of_an_outage_that_ended_later(synced, world):
+    began = world.now
+    synced.sync(minutes=180)
+    world.now -= timedelta(minutes=90)
+    [hours] = synced.fleet.report("gpu-hours", since=began)
+    assert hours["held_gpu_hours"] == pytest.approx(32 * 5 / 60, abs=0.01)
+
+
 def test_a_rewind_lets_no_old_health_report_fail_a_repaired_node(synced, world, cluster):
     stray(synced, ahead=YEAR).sync()
     synced.sync()
@@ -65,7 +73,8 @@ def test_a_rewind_lets_no_old_health_report_fail_a_repaired_node(synced, world, 
     assert [synced.names() for _ in range(3)] == [[], [], []]
 
 
-def test_a_rewind_to_before_a_health_report_does_not_let_it_in_again(synced, world, cluster):
+@pytest.mark.parametrize("by_repair", [False, True])
+def test_a_rewind_to_before_a_health_report_does_not_let_it_in_again(synced, world, cluster, by_repair):
     node, scope = cluster.nodes[0], synced.fleet.ledger.scopes()[0]
     report = Evidence(node.instance_id, world.now, "Xid 79")
     add_evidence(synced.fleet.ledger.objects, scope, [report], world.now)
@@ -73,6 +82,8 @@ def test_a_rewind_to_before_a_health_report_does_not_let_it_in_again(synced, wor
         change(node)
         synced.sync()
     world.now -= timedelta(hours=2)
+    if by_repair:
+        synced.fleet.repair(apply=True)
     assert [synced.names() for _ in range(5)] == [[]] * 5
     assert synced.fleet.ledger.heads()[0].clock.rewinds
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from gpufleet.delivery.bus import TRANSIENT, Bus, fitted, has_room
 from gpufleet.errors import BusError, StoreError
 from gpufleet.model.change_set import ChangeSet, PackedEvent
-from gpufleet.model.head import FIRST_BUS, Cursor, Head
+from gpufleet.model.head import FIRST_BUS, Cursor, Head, is_same_bus
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.ledger import HeadAt, Ledger
 from gpufleet.support import deadlines
@@ -173,7 +173,7 @@ def _move_cursor(ledger: Ledger, at: HeadAt, arn: str, move: Callable[[Cursor], 
         others = {
             bus: each
             for bus, each in at.head.cursors.items()
-            if bus not in (FIRST_BUS, arn.rpartition("/")[2])
+            if bus != FIRST_BUS and not is_same_bus(bus, arn)
         }
         head = replace(at.head, cursors={**others, arn: moved})
         if ledger.swap_head(head, at.version):

@@ -230,7 +230,7 @@ class Head:
         A bus that has none starts where the one furthest behind stands, of those lately in use. So what
         was waiting goes to a bus whose name has been corrected.
         """
-        named = [each for key, each in self.cursors.items() if bus and _is_same_bus(bus, key)]
+        named = [each for key, each in self.cursors.items() if bus and is_same_bus(bus, key)]
         candidates = named or list(self.cursors.values())
         latest = max((each.used_at for each in candidates if each.used_at), default=None)
         in_use = (
@@ -243,5 +243,5 @@ class Head:
         return cursor.unpublished(self.chain.last_event) if cursor else 0
 
 
-def _is_same_bus(one: str, other: str) -> bool:
+def is_same_bus(one: str, other: str) -> bool:
     return one in (other, other.rpartition("/")[2]) or other == one.rpartition("/")[2]

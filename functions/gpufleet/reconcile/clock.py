@@ -17,21 +17,21 @@ def with_clock_corrected(
     since = head.clock.behind_since
     # Guard: a wrong leap is rewound.
     if since and now - since >= interval and _is_within_leap(head, now) and _is_within_leap(head, since):
-        # A verdict that was lowered past its own evidence would let that evidence in again.
-        reported = {each.instance_id: each.time for each in sorted(evidence, key=lambda each: each.time)}
-        verdicts = {
-            machine: no_later_than(max(now, reported.get(machine, now)), verdict)
-            for machine, verdict in head.health.verdicts.items()
-        }
-        head = rewound(head, since)
-        return replace(head, health=replace(head.health, verdicts=verdicts))
+        return rewound(head, since, now, evidence)
     return head
 
 
-def rewound(head: Head, time: datetime) -> Head:
+def rewound(head: Head, time: datetime, now: datetime, evidence: Iterable[Evidence]) -> Head:
     """The head as if none of its commits had been later than `time`."""
-    rewinds = (*head.clock.rewinds, Rewind(head.chain.sequence, time))
-    return replace(no_later_than(time, head), clock=Clock(rewinds=rewinds))
+    # A verdict that was lowered past its own evidence would let that evidence in again.
+    reported = {each.instance_id: each.time for each in sorted(evidence, key=lambda each: each.time)}
+    verdicts = {
+        machine: no_later_than(max(now, reported.get(machine, now)), verdict)
+        for machine, verdict in head.health.verdicts.items()
+    }
+    clock = Clock(rewinds=(*head.clock.rewinds, Rewind(head.chain.sequence, time)))
+    head = no_later_than(time, head)
+    return replace(head, clock=clock, health=replace(head.health, verdicts=verdicts))
 
 
 def is_behind(head: Head, now: datetime, interval: timedelta) -> bool:

@@ -79,15 +79,16 @@ class _Repair:
         return [replace(fault, mended=self._apply) for fault in faults]
 
     def _scope(self, scope: Scope, draft: Ledger) -> list[Fault]:
-        faults, has_new_history = mend_scope(draft, scope, self._config, self._manifest, self._now)
-        if has_new_history and str(scope) in self._manifest.compacted_through:
-            self._has_new_history = True
+        faults = []
         try:
             read_evidence(draft.objects, scope)
         except DamageError as error:
             draft.objects.delete([evidence_key(scope)])
             faults.append(Fault(str(scope), error.problem, "move it aside", "evidence that no sync had read"))
-        return faults
+        of_chain, has_new_history = mend_scope(draft, scope, self._config, self._manifest, self._now)
+        if has_new_history and str(scope) in self._manifest.compacted_through:
+            self._has_new_history = True
+        return of_chain + faults
 
     def _discovery(self, draft: Ledger) -> list[Fault]:
         faults = []

@@ -17,6 +17,7 @@ from gpufleet.reconcile.clock import is_behind, rewound
 from gpufleet.repair.chain import ChainRepair, last_event_of
 from gpufleet.repair.draft import Fault
 from gpufleet.repair.state import health_after, reads_at
+from gpufleet.store.evidence import read_evidence
 from gpufleet.store.formats import pack
 from gpufleet.store.layout import CHANGES, CommitName, head_key
 from gpufleet.store.ledger import Ledger
@@ -55,7 +56,7 @@ def mend_scope(
         head = replace(head, chain=start, reads=Reads(), health=Health())
     if head.time and is_behind(head, now, config.interval):
         faults.append(_clock_fault(chain, head, head.time, now))
-        head = rewound(head, now)
+        head = rewound(head, now, now, read_evidence(ledger.objects, scope))
     head = replace(head, cursors={bus: _within_chain(each, chain) for bus, each in head.cursors.items()})
     if head != found or problem:
         # With a new run id, a sync that is under way loses, rather than writing over the repair.

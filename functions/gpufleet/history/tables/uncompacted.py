@@ -84,8 +84,13 @@ class Uncompacted:
         chain = ChainReader(self._ledger, head)
         compacted = self.compacted_through.get(head.scope) or self._start_at_boundary(chain)
         newest, reached = None, None
-        for change_set in chain.through(self._through, after=sequence_of(compacted)):
+        after = sequence_of(compacted)
+        walk = chain.newest_first(after=after) if self.is_whole else chain.through(self._through, after=after)
+        for change_set in walk:
             header = change_set.header
+            if header.time > self._through:
+                self._write(_gaps_open_at(self.horizon, header))
+                continue
             newest, reached = newest or change_set.key, header.parent
             if header.baseline:
                 self._write(self._baseline_rows(header, header.time), header.time)
@@ -157,6 +162,13 @@ def _change_rows(head: Head, change_set: ChangeSet) -> _FiledRows:
         yield INCIDENTS.name, head.where._asdict() | lost | incident.model_dump() | origin
 
 
+def _gaps_open_at(horizon: datetime, later: ChangeSetHeader) -> _FiledRows:
+    """A gap is recorded when it ends, which for a slow clock or a leap is beyond the horizon."""
+    for gap in later.gaps:
+        if gap.start < horizon:
+            yield GAPS.name, {"scope": later.scope, "cluster_id": gap.cluster_id, "started_at": gap.start}
+
+
 def _lost_machine(data: dict[str, Any]) -> dict[str, Any]:
     """What an incident lacks, from the event that opens it. That may already show the successor."""
     record, changes = data["record"], data["changes"]
@@ -176,17 +188,16 @@ def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
     scope = {"scope": head.scope}
     times = {"synced_at": head.time, "complete_at": head.reads.complete_at}
     state = no_later_than(horizon, times) | {"retired": head.retired}
-    # The change set that ends a leap's gap lies beyond the horizon for as long as the leap does.
-    leap = head.clock.leap
-    leapt_from = leap.start if leap and leap.end > horizon else None
     error = "; ".join(head.reads.errors) or None
     yield SCOPES.name, scope | head.where._asdict() | state | {"error": error, "as_of": horizon}
     for cluster_id, status in (
         [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items()]
     ):
         # Until the next read comes, the last is sure to hold for only one interval.
-        read_at = status.read_at and min(status.read_at, leapt_from or status.read_at)
-        if read_at and (start := read_at + timedelta(seconds=status.interval_seconds)) < horizon:
+        if (
+            status.read_at
+            and (start := status.read_at + timedelta(seconds=status.interval_seconds)) < horizon
+        ):
             yield GAPS.name, scope | {"cluster_id": cluster_id, "started_at": start}
         if cluster_id and not status.read_at:
             names = {
