@@ -114,7 +114,7 @@ def test_any_name_or_id_of_a_cluster_finds_the_same_events(two_clouds, gpufleet,
         ({"gpu_model": "h100", "group": "workers"}, ["node.failed", "cluster.incident"]),
         ({"gpu_model": "B200"}, []),
         ({"group": "other"}, []),
-        ({"label": {"tier": "gold"}}, ["cluster.incident"]),
+        ({"label": {"tier": "gold"}}, ["sync.baseline", "node.failed", "cluster.incident"]),
         ({"label": {"tier": "gold", "team": "speech"}}, []),
     ],
 )

@@ -70,7 +70,7 @@ def test_a_debug_line_cannot_redraw_the_terminal(capsys):
 
 
 @pytest.mark.parametrize("flags", [(), ("-v",)])
-def test_an_unexpected_error_is_called_a_bug_and_placed_but_not_quoted(gpufleet, monkeypatch, flags):
+def test_an_unexpected_error_is_called_a_bug_and_placed_but_not_quoted(on_s3, gpufleet, monkeypatch, flags):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", Failing(RuntimeError(CANARY)))
         ran = gpufleet("nodes", "-o", "json", *flags)
@@ -79,8 +79,10 @@ def test_an_unexpected_error_is_called_a_bug_and_placed_but_not_quoted(gpufleet,
     assert CANARY not in ran.err and ("listings.py" in ran.err) == bool(flags)
 
 
-@pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt(), 130), (OSError(errno.EPIPE, "closed"), 1)])
-def test_ctrl_c_and_a_closed_pipe_are_not_bugs(gpufleet, monkeypatch, error, code):
+@pytest.mark.parametrize(
+    ("error", "code"), [(KeyboardInterrupt(), 130), (OSError(errno.EPIPE, "closed"), 141)]
+)
+def test_ctrl_c_and_a_closed_pipe_are_not_bugs(on_s3, gpufleet, monkeypatch, error, code):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", Failing(error))
         patch.setattr(sys, "stderr", sys.stderr)  # Typer replaces it when a pipe closes.

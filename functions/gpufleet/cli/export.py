@@ -55,7 +55,7 @@ def _export(
     config: Path | None,
 ) -> None:
     filters["state"] = filters["state"] or _RUNNING
-    fleet = options.load(config)
+    fleet = options.load_store(config, filters)
     if file is None:
         with options.answer_to(lambda: fleet.nodes(**filters)) as nodes:
             return print(as_json(render(nodes), indent=2))

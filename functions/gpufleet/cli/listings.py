@@ -33,7 +33,9 @@ def _add_listing(name: str, brief: str, *examples: str) -> None:
             "groups": GroupRow.model_fields,
             "nodes": NodeRow.model_fields,
         }
-        with options.answer_to(lambda: getattr(options.load(config), name)(at, **filters)) as rows:
+        with options.answer_to(
+            lambda: getattr(options.load_store(config, filters), name)(at, **filters)
+        ) as rows:
             print_rows([vars(row) for row in rows], output, list(columns[name]), brief.split())
 
 

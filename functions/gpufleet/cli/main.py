@@ -1,19 +1,41 @@
 """The `gpufleet` command. Exit 0: done; 1: something was not read or published; 2: bad usage or config."""
 
 import gc
+import io
 import os
 import sys
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from gpufleet.cli import demo, events, export, history, listings, repair, setup, silence, status, sync
-from gpufleet.cli.options import Command, ConfigFile, examples, with_options
+from gpufleet.cli.options import Command, ConfigFile, examples, with_layout, with_options
 from gpufleet.cli.output import say, showing_debug_lines
 from gpufleet.errors import GpufleetError, UsageError
 
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+def _with_bare_flags(parameters: list[Any]) -> list[Any]:
+    """Typer's help would show a flag as if it took a `<bool>`."""
+    for each in parameters:
+        if isinstance(each, TyperOption) and each.is_flag:
+            each.metavar = ""
+    return parameters
+
+
 app = typer.Typer(
+    cls=_Group,
     help="One true, current record of your GPU clusters and nodes across clouds.",
     epilog=examples("demo", "sync", "status"),
     no_args_is_help=True,
@@ -26,6 +48,7 @@ _Verbose = Annotated[
 ]
 _until_exit = ExitStack()
 _INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 def _with_verbose(command: Command) -> Command:
@@ -40,8 +63,9 @@ def _with_verbose(command: Command) -> Command:
 
 for module in (demo, setup, sync, status, listings, events, silence, history, repair, export):
     for each in module.commands.registered_commands:
-        each.callback = each.callback and _with_verbose(each.callback)
-    app.add_typer(module.commands, name="export" if module is export else None)
+        each.callback = each.callback and _with_verbose(with_layout(each.callback))
+        each.cls = _Command
+    app.add_typer(module.commands, name="export" if module is export else None, cls=_Group)
 export.commands.callback()(_with_verbose(lambda: None))
 
 
@@ -75,7 +99,8 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except SystemExit as exit:
-        return int(exit.code or 0)
+        # For a closed pipe Typer exits with 1, which here means that something was not read.
+        return _PIPE_CLOSED if isinstance(exit.__context__, BrokenPipeError) else int(exit.code or 0)
     except Exception as error:
         from gpufleet.support.failures import as_bug
 
@@ -90,6 +115,8 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     gc.set_threshold(100_000)  # Records hold no cycles, so frequent collection would only cost time.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # Looking for them reads every package.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A console may lack the letters of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     code = run(sys.argv[1:])
     if code != _INTERRUPTED:  # A reader that has stopped reading would block the flush.
         with suppress(BrokenPipeError, KeyboardInterrupt):

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from gpufleet.cli.output import Format
+from gpufleet.cli.output import Format, Layout, laid_out
 from gpufleet.errors import PartialAnswerError, UsageError
 
 if TYPE_CHECKING:
     from gpufleet.fleet import Fleet
+    from gpufleet.inventory.filters import FilterArguments
 
 
 R = TypeVar("R")
@@ -21,7 +22,7 @@ Command = Callable[..., None]
 
 
 def _filter(flag: str, metavar: str, help: str) -> object:
-    panel = "Filters (each may be repeated)"
+    panel = "Filters (each may be repeated, and may be a glob)"
     return Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel)]
 
 
@@ -39,12 +40,22 @@ Since = Annotated[
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="The end, which is left out. Default: now.")]
 _FILTERS = {
     "cloud": _filter("--cloud", "NAME", "aws, gcp, oci or yandex."),
+    "account": _filter("--account", "ID", "An account, compartment, folder or project."),
+    "region": _filter("--region", "NAME", "A region."),
+    "kind": _filter("--kind", "KIND", "A kind of cluster, such as hyperpod."),
     "cluster": _filter("--cluster", "NAME", "A cluster's name or id."),
     "group": _filter("--group", "NAME", "A group's name."),
+    "node": _filter("--node", "NAME", "A node's name, id, hostname or IP."),
     "state": _filter("--state", "STATE", "ready, failed, provisioning and so on."),
     "gpu_model": _filter("--gpu-model", "MODEL", "H100, GB200 and so on."),
     "owner": _filter("--owner", "NAME", "An owner."),
     "label": _filter("--label", "KEY=VALUE", "A label; all that are given must match."),
+}
+_LAYOUT = {
+    "columns": Annotated[
+        list[str] | None, typer.Option("--columns", metavar="A,B", help="Only these columns, in this order.")
+    ],
+    "wide": Annotated[bool, typer.Option("--wide", help="A table of every column, with nothing shortened.")],
 }
 
 
@@ -57,6 +68,18 @@ def load(config: Path | None) -> "Fleet":
     from gpufleet.fleet import Fleet
 
     return Fleet.load(config)
+
+
+def load_store(config: Path | None, filters: "FilterArguments | None" = None) -> "Fleet":
+    """For a command that asks the store. The wrong folder or a typo would give an empty, healthy answer."""
+    fleet = load(config)
+    if not fleet.ledger.exists():
+        where = f"of {fleet.path}" if fleet.path else "(there is no gpufleet.toml here)"
+        raise UsageError(
+            f"nothing has been synced to the store {fleet.config.store} {where}. "
+            "Run `gpufleet sync`, name another config with --config, or try `gpufleet demo`."
+        )
+    return fleet
 
 
 @contextmanager
@@ -96,6 +119,17 @@ def with_filters(command: Command) -> Command:
     return with_options(command, run, _FILTERS, instead_of="filters")
 
 
+def with_layout(command: Command) -> Command:
+    """Gives `--columns` and `--wide` to a command that has `--output`. `print_rows` obeys them."""
+
+    def run(columns: list[str] | None, wide: bool, **arguments: Any) -> None:
+        words = ",".join(columns or ()).split(",")
+        with laid_out(Layout([word.strip() for word in words if word.strip()], wide)):
+            command(**arguments)
+
+    return with_options(command, run, _LAYOUT) if "output" in signature(command).parameters else command
+
+
 def with_options(
     command: Command, run: Command, options: Mapping[str, object], instead_of: str = ""
 ) -> Command:
@@ -111,9 +145,11 @@ def with_options(
 
 
 def _labels(pairs: Iterable[str]) -> dict[str, str]:
-    labels = {}
+    labels: dict[str, str] = {}
     for pair in pairs:
-        key, equals, labels[key] = pair.partition("=")
+        key, equals, value = pair.partition("=")
         if not (key and equals):
             raise UsageError(f"--label {pair!r}: write KEY=VALUE")
+        if labels.setdefault(key, value) != value:
+            raise UsageError(f"--label {key} has two values, and every label must match; use one, or a glob")
     return labels

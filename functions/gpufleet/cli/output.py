@@ -5,10 +5,13 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from enum import StrEnum
 from itertools import chain, islice, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TextIO, TypeVar
+
+from gpufleet.errors import UsageError
 
 T = TypeVar("T")
 ValuesByColumn = Mapping[str, Any]
@@ -27,13 +30,35 @@ class Format(StrEnum):
     csv = "csv"
 
 
+class Layout(NamedTuple):
+    """What `--columns` and `--wide` ask for."""
+
+    columns: Sequence[str] = ()
+    wide: bool = False
+
+
+_AS_USUAL = Layout()
+_layout = ContextVar("layout", default=_AS_USUAL)
+
+
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def say(text: str = "") -> None:
     """Everything that is not data goes to stderr."""
-    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+    print_text(text, sys.stderr)
+
+
+def print_text(text: str, stream: TextIO | None = None, style: str = "") -> None:
+    """Sentences, which a terminal gets wrapped between words. `style` is a word such as `critical`."""
+    stream = stream or sys.stdout
+    lines = [printable(line) for line in text.split("\n")]
+    if stream.isatty():
+        from gpufleet.cli.terminal import sentences
+
+        lines = [each for line in lines for each in sentences(line, style)]
+    print("\n".join(lines), file=stream)
 
 
 @contextmanager
@@ -76,22 +101,59 @@ def peek(items: Iterable[T]) -> tuple[T | None, Iterable[T]]:
     return first, () if first is None else chain([first], rest)
 
 
+@contextmanager
+def laid_out(layout: Layout) -> Iterator[None]:
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+def asked_layout() -> Layout:
+    return _layout.get()
+
+
 def print_rows(
-    rows: Iterable[ValuesByColumn], format: Format, columns: Sequence[str] = (), brief: Sequence[str] = ()
+    rows: Iterable[ValuesByColumn],
+    format: Format,
+    columns: Sequence[str] = (),
+    brief: Sequence[str] = (),
+    *,
+    spare: Sequence[str] = (),
+    nothing: str = "Nothing to show.",
+    header: bool = True,
 ) -> None:
-    """`columns` heads a CSV file even when there are no rows; `brief` picks a table's columns."""
+    """Print a command's answer, as `--columns` and `--wide` ask.
+
+    `columns` heads a CSV file even when there are no rows. `brief` picks a table's columns, of which a narrow
+    terminal may lose the `spare` ones, the first of them first. `nothing` says what was looked for in vain.
+    """
     first, rows = peek(rows)
     columns = columns if first is None else list(first)
+    picked = [_column(word, columns) for word in asked_layout().columns if columns]
     if format is Format.json:
+        rows = ({column: row[column] for column in picked} for row in rows) if picked else rows
         starts = chain(["[\n"], repeat(",\n"))
         sys.stdout.writelines(start + as_json(row) for start, row in zip(starts, rows, strict=False))
         print("[]" if first is None else "\n]")
     elif format is Format.csv:
-        print_csv(rows, columns)
+        print_csv(rows, picked or columns, header)
     elif first is None:
-        say("Nothing to show.")
+        if nothing:
+            say(nothing)
+    elif picked or asked_layout().wide:
+        print_table(rows, picked or [column for column in columns if column != "details"], header)
     else:
-        print_table(rows, brief or columns)
+        print_table(rows, brief or columns, header, spare)
+
+
+def _column(word: str, columns: Sequence[str]) -> str:
+    """A column may be typed as a table heads it."""
+    for column in columns:
+        if column == word or column.lower() == re.sub("[ -]", "_", word.lower()):
+            return column
+    raise UsageError(f"there is no column {word!r}; choose from {', '.join(columns)}")
 
 
 def print_csv(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bool = True) -> None:
@@ -101,26 +163,43 @@ def print_csv(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bo
     writer.writerows([_csv_cell(row[column]) for column in columns] for row in rows)
 
 
-def print_table(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bool = True) -> None:
+def is_fitting() -> bool:
+    """Whether tables are fitted to a terminal. Otherwise they are whole."""
+    return sys.stdout.isatty() and not asked_layout().wide
+
+
+def print_table(
+    rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bool = True, spare: Sequence[str] = ()
+) -> None:
     """A list is one page. A stream is printed page by page, and a later page may widen a column."""
     # Padded by hand: a table library takes seconds over ten thousand rows.
     page_size = len(rows) if isinstance(rows, Sequence) else _PAGE_ROWS
     shown = ([row[column] for column in columns] for row in rows)
-    widths, numeric = dict.fromkeys(columns, 0), set()
+    widths, numeric, is_first = dict.fromkeys(columns, 0), set(), header
     while page := list(islice(shown, page_size)):
-        padded = []
+        cells = {}
         for column, values in zip(columns, zip(*page, strict=True), strict=True):
-            cells = [printable(column.replace("_", " ").upper())] * header
-            cells += [_table_cell(column, value) for value in values]
-            width = widths[column] = min(max(widths[column], *map(len, cells)), _WIDEST_PADDED)
+            cells[column] = [printable(column.replace("_", " ").upper())]
+            cells[column] += [_table_cell(column, value) for value in values]
             if any(type(value) in (int, float) for value in values):
                 numeric.add(column)
-            padded.append([cell.rjust(width) if column in numeric else cell.ljust(width) for cell in cells])
-        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-        if header and sys.stdout.isatty():
-            lines[0] = f"\x1b[1m{lines[0]}\x1b[0m"
-        print("\n".join(lines))
-        header = False
+        if is_fitting():
+            from gpufleet.cli.terminal import fitted
+
+            lines, left_out = fitted(cells, numeric, spare, header)
+            print("\n".join(lines))
+            if left_out and is_first:
+                say(f"Left out to fit: {', '.join(left_out)}. See --wide and --columns.")
+        else:
+            padded = []
+            for column, texts in cells.items():
+                texts = texts if is_first else texts[1:]
+                width = widths[column] = min(max(widths[column], *map(len, texts)), _WIDEST_PADDED)
+                padded.append(
+                    [text.rjust(width) if column in numeric else text.ljust(width) for text in texts]
+                )
+            print("\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True)))
+        is_first = False
 
 
 def _table_cell(column: str, value: Any) -> str:

@@ -25,7 +25,7 @@ def status(
     """GPUs held and ready, what is broken or short, and how fresh each scope is."""
     from gpufleet.inventory.status import GpuTotal
 
-    fleet = options.load(config)
+    fleet = options.load_store(config, filters)
     with options.answer_to(lambda: fleet.status(**filters)) as found:
         if output is Format.json:
             print(as_json(found, indent=2))

@@ -5,6 +5,7 @@ from datetime import timedelta
 from pydantic import Field, field_validator
 
 from gpufleet.adapter.catalogue import MachineType
+from gpufleet.model.names import label_in
 from gpufleet.support.config_table import ConfigModel, Duration, Words
 from gpufleet_schemas import Cluster, Group
 
@@ -60,10 +61,6 @@ class Settings(ConfigModel):
         return None
 
     def owner_in(self, labels: dict[str, str]) -> str | None:
-        """`Owner` counts as `owner`, since clouds differ on case."""
         if not labels:
             return None
-        folded = {key.lower(): value for key, value in labels.items()}
-        return next(
-            filter(None, (labels.get(key) or folded.get(key.lower()) for key in self.owner_labels)), None
-        )
+        return next(filter(None, (label_in(labels, key) for key in self.owner_labels)), None)

@@ -1,22 +1,26 @@
 """Committed events, read back from the store."""
 
+import json
+import re
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from datetime import datetime
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from gpufleet.delivery.filter import EventFilter
 from gpufleet.errors import PartialAnswerError, StoreError
-from gpufleet.inventory.filters import Filter
+from gpufleet.inventory.filters import Filter, Patterns
 from gpufleet.model.change_set import ChangeSet, PackedEvent
 from gpufleet.model.head import Head
+from gpufleet.model.snapshot import nodes_by_id
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.damage import Damage
 from gpufleet.store.formats import PackedLines, refusing_corruption
 from gpufleet.store.ledger import Ledger
-from gpufleet_schemas import Cluster, Event
+from gpufleet_schemas import Change, Cluster, Event, Node
+from gpufleet_schemas.events import RECORD_EVENTS
 
 
 class EventLog:
@@ -24,7 +28,6 @@ class EventLog:
 
     def __init__(self, ledger: Ledger, wanted: Filter, since: datetime, until: datetime | None) -> None:
         self._ledger, self._wanted, self._since, self._until = ledger, wanted, since, until
-        self._filter = wanted.for_events()
         self._read_through: dict[str, int] = {}
 
     def read(self, matching: EventFilter | None = None) -> list[Event]:
@@ -44,11 +47,13 @@ class EventLog:
 
         damage = Damage()
         heads = self._ledger.sound_heads(damage, self._wanted.allows_cloud)
+        heads = [head for head in heads if self._wanted.allows_scope(head.where)]
         try:
             with closing(_Spool()) as spool:
-                named = [each for found in damage.each(partial(self._fetch, spool), heads) for each in found]
+                context = _Context({}, {})
+                damage.each(partial(self._fetch, spool, context), heads)
                 spool.drop(damage.found)
-                yield from self._events_in(spool, named, matching or EventFilter())
+                yield from self._events_in(spool, context, matching or EventFilter())
         except sqlite3.Error as error:
             raise StoreError(f"cannot sort the events in a temporary file: {error}") from error
         self._read_through |= {
@@ -56,41 +61,56 @@ class EventLog:
         }
         damage.checked(None)
 
-    def _fetch(self, spool: "_Spool", head: Head) -> list[Cluster]:
-        """Spool a scope's new change sets, and return those of its clusters that the filter names."""
-        after, named = self._read_through.get(head.scope, 0), {}
-        # Only a cluster's own record has its native id. Each cluster of the window is either still in the
-        # snapshot or has been removed since, so events after the window count here too.
-        if self._wanted.clusters and after != head.chain.sequence:
-            current = (held.cluster.record() for held in self._ledger.snapshot(head).values())
-            named = {(c.id, c.name): c for c in current if self._wanted.allows_cluster(c)}
+    def _fetch(self, spool: "_Spool", context: "_Context", head: Head) -> None:
+        """Spool a scope's new change sets, and note what the filter must know beside their events.
+
+        Each record of the window is either still in the snapshot or has been removed since, so events after
+        the window count here too.
+        """
+        after, wanted = self._read_through.get(head.scope, 0), self._wanted
+        clusters: Mapping[str, Cluster] = {}
+        telling = ("cluster.",) * wanted.looks_at_clusters + ("node.removed",) * bool(wanted.nodes)
+        if telling and after != head.chain.sequence:
+            snapshot = self._ledger.snapshot(head)
+            clusters = {id: held.cluster.record() for id, held in snapshot.items()}
+            context.node_names.update((id, node.name) for id, node in nodes_by_id(snapshot).items())
         chain = ChainReader(self._ledger, head, skims=True)
         for change_set in chain.newest_first(after=after, since=self._since):
+            lines = change_set.events if telling else ()
+            told = (line for line in lines if PackedEvent.of(line).name.startswith(telling))
+            records, earlier = {}, {}
+            for event in self._parsed(change_set.key, told):
+                if isinstance(record := event.data.record, Node):
+                    context.node_names[record.id] = record.name
+                elif isinstance(record, Cluster) and event.name in RECORD_EVENTS:
+                    records[record.id], earlier[record.id] = record, _before(record, event.data.changes)
             time = change_set.header.time
             if self._since <= time and (self._until is None or time < self._until):
                 spool.add(change_set)
-            if self._wanted.clusters:
-                named |= {(c.id, c.name): c for c in self._named_clusters(change_set)}
-        return list(named.values())
+                context.clusters[change_set.key] = {**clusters, **records} if records else clusters
+            clusters = {**clusters, **earlier} if earlier else clusters
 
-    def _named_clusters(self, change_set: ChangeSet) -> Iterator[Cluster]:
-        lines = (line for line in change_set.events if PackedEvent.of(line).name.startswith("cluster."))
-        for event in self._parsed(change_set.key, lines):
-            if isinstance(record := event.data.record, Cluster) and self._wanted.allows_cluster(record):
-                yield record
-
-    def _events_in(self, spool: "_Spool", named: list[Cluster], matching: EventFilter) -> Iterator[Event]:
-        first = matching.sieve()
-        second = self._filter.sieve(word for cluster in named for word in (cluster.id, cluster.name) if word)
+    def _events_in(self, spool: "_Spool", context: "_Context", matching: EventFilter) -> Iterator[Event]:
+        first, wanted = matching.sieve(), self._wanted
         for key, time, lines in spool:
-            for event in self._parsed(key, filter(second, filter(first, lines))):
-                if matching.matches(event) and self._filter.matches(event, _cluster_ids(event, named)):
+            clusters = context.clusters[key]
+            for event in self._parsed(key, filter(_sieve(wanted, clusters), filter(first, lines))):
+                if matching.matches(event) and wanted.allows_event(event, clusters, context.node_names):
                     # A commit that was made with a wrong clock has its corrected time only in its header.
                     yield event if event.time == time else event.model_copy(update={"time": time})
 
     def _parsed(self, key: str, lines: Iterable[bytes]) -> Iterator[Event]:
         with refusing_corruption(self._ledger.objects.address(key)):
             yield from map(Event.model_validate_json, lines)
+
+
+class _Context(NamedTuple):
+    """What filters ask about, and events do not carry."""
+
+    clusters: dict[str, Mapping[str, Cluster]]
+    """For the key of each change set, its scope's clusters as they were then, by id."""
+    node_names: dict[str, str | None]
+    """By id."""
 
 
 class _Spool:
@@ -128,10 +148,25 @@ class _Spool:
             self._database.close()
 
 
-def _cluster_ids(event: Event, clusters: Iterable[Cluster]) -> Iterator[str | None]:
-    """The ids of those clusters that an event concerns. One about a whole scope has only their names."""
-    data = event.data
-    yield data.cluster_id
-    for cluster in clusters:
-        if cluster.id == data.cluster_id if data.cluster_id else cluster.name in data.clusters:
-            yield from (cluster.id, cluster.native_id)
+def _before(cluster: Cluster, changes: Mapping[str, Change]) -> Cluster:
+    """A cluster with the name and labels that it had before these changes."""
+    undone = {k.removeprefix("labels."): c.before for k, c in changes.items() if k.startswith("labels.")}
+    labels = {key: value for key, value in (cluster.labels | undone).items() if value is not None}
+    name = changes["name"].before if "name" in changes else cluster.name
+    return cluster.model_copy(update={"labels": labels, "name": name})
+
+
+def _sieve(wanted: Filter, clusters: Mapping[str, Cluster]) -> Callable[[bytes], bool]:
+    """A quick test of an event's JSON, which fails only for events that the filter would refuse."""
+    named = (
+        each for each in clusters.values() if each.native_id in wanted.clusters or each.id in wanted.clusters
+    )
+    of_clusters = Patterns(
+        [*wanted.clusters, *(word for each in named for word in (each.id, each.name) if word)]
+    )
+    needed = [
+        re.compile("|".join(map(re.escape, words)).encode())
+        for words in (of_clusters, wanted.groups, wanted.states, wanted.owners)
+        if words and not words.globs and all(json.dumps(word) == f'"{word}"' for word in words)
+    ]
+    return lambda line: all(text.search(line) for text in needed)

@@ -1,53 +1,87 @@
-"""The filters that listings share."""
+"""The filters that every command and the Python API share, and what they mean for records and events."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, get_args
+from fnmatch import translate
+from functools import cached_property
+from typing import TypedDict, get_args
 
 from gpufleet.clouds import cloud_names
-from gpufleet.delivery.filter import EventFilter
 from gpufleet.errors import UsageError
+from gpufleet.model.names import label_in, names_of
+from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.support.values import did_you_mean
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet_schemas import Cluster, Event, EventData, Group, Node
 from gpufleet_schemas.records import ClusterState, NodeState
 
 Choice = str | Sequence[str] | None
 
+_GLOB = re.compile(r"[*?\[…]")
+
 
 class FilterArguments(TypedDict, total=False):
-    """Each takes one value or several, of which any may match. All the labels must."""
+    """Each takes one value or glob, or several of which any may match. All the labels must."""
 
     cloud: Choice
+    account: Choice
+    region: Choice
+    kind: Choice
     cluster: Choice
     group: Choice
+    node: Choice
     state: Choice
     gpu_model: Choice
     owner: Choice
     label: Mapping[str, str] | None
 
 
-def choices(choice: Choice) -> frozenset[str]:
-    return frozenset([choice] if isinstance(choice, str) else choice or ())
+class Patterns(frozenset[str]):
+    """One filter's values. Each matches itself, and whatever it matches as a glob."""
+
+    @cached_property
+    def globs(self) -> list[re.Pattern[str]]:
+        # A name that a table has shortened can be pasted as it is.
+        return [re.compile(translate(each.replace("…", "*"))) for each in self if _GLOB.search(each)]
+
+    def allow(self, *values: str | None) -> bool:
+        """Whether any of the values matches. A filter that was not given allows everything."""
+        if not self or not self.isdisjoint(values):
+            return True
+        return any(glob.match(value) for glob in self.globs for value in values if value is not None)
 
 
-def known_choices(what: str, choice: Choice, known: Iterable[str]) -> frozenset[str]:
+def choices(choice: Choice) -> list[str]:
+    return [choice] if isinstance(choice, str) else list(choice or ())
+
+
+def _folded(choice: Choice) -> Patterns:
+    return Patterns(value.strip().lower() for value in choices(choice))
+
+
+def _among(what: str, choice: Choice, known: Iterable[str]) -> Patterns:
     """A mistyped value would match nothing, which reads as good news."""
-    values, names = frozenset(value.lower() for value in choices(choice)), set(known)
-    for value in values - names:
-        raise UsageError(f"unknown {what} {value!r}; {did_you_mean(value, names)}")
-    return values
+    values, names = _folded(choice), set(known)
+    for value in values:
+        if not Patterns([value]).allow(*names):
+            raise UsageError(f"unknown {what} {value!r}; {did_you_mean(value, names)}")
+    return Patterns(filter(values.allow, names) if values else ())
 
 
 @dataclass(frozen=True)
 class Filter:
-    clouds: frozenset[str]
-    clusters: frozenset[str]
-    groups: frozenset[str]
-    states: frozenset[str]
-    gpu_models: frozenset[str]
-    owners: frozenset[str]
-    labels: Mapping[str, str]
+    clouds: Patterns
+    accounts: Patterns
+    regions: Patterns
+    kinds: Patterns
+    clusters: Patterns
+    groups: Patterns
+    nodes: Patterns
+    states: Patterns
+    gpu_models: Patterns
+    owners: Patterns
+    labels: Mapping[str, Patterns]
 
     @classmethod
     def of(cls, arguments: FilterArguments) -> "Filter":
@@ -56,50 +90,72 @@ class Filter:
                 f"unknown filter {name!r}; {did_you_mean(name, FilterArguments.__annotations__)}"
             )
         return cls(
-            known_choices("cloud", arguments.get("cloud"), cloud_names()),
-            choices(arguments.get("cluster")),
-            choices(arguments.get("group")),
-            known_choices("state", arguments.get("state"), get_args(NodeState) + get_args(ClusterState)),
-            frozenset(model.lower() for model in choices(arguments.get("gpu_model"))),
-            choices(arguments.get("owner")),
-            arguments.get("label") or {},
+            clouds=_among("cloud", arguments.get("cloud"), cloud_names()),
+            accounts=Patterns(choices(arguments.get("account"))),
+            regions=_folded(arguments.get("region")),
+            kinds=_folded(arguments.get("kind")),
+            clusters=Patterns(choices(arguments.get("cluster"))),
+            groups=Patterns(choices(arguments.get("group"))),
+            nodes=_folded(arguments.get("node")),
+            states=_among("state", arguments.get("state"), get_args(NodeState) + get_args(ClusterState)),
+            gpu_models=_folded(arguments.get("gpu_model")),
+            owners=Patterns(owner.strip() for owner in choices(arguments.get("owner"))),
+            labels={key: Patterns([value.strip()]) for key, value in (arguments.get("label") or {}).items()},
         )
 
     @property
     def looks_at_members(self) -> bool:
-        return bool(self.groups or self.gpu_models)
+        return bool(self.groups or self.gpu_models or self.nodes)
+
+    @property
+    def looks_at_clusters(self) -> bool:
+        """Whether an event can be judged only beside its cluster's record."""
+        return bool(self.clusters or self.kinds or self.labels)
 
     def allows_cloud(self, cloud: str) -> bool:
-        return _allows(self.clouds, cloud)
+        return self.clouds.allow(cloud)
+
+    def allows_scope(self, scope: Scope) -> bool:
+        """A scope that spans its cloud's regions may hold any of them."""
+        return (
+            self.clouds.allow(scope.cloud)
+            and self.accounts.allow(scope.account)
+            and (scope.region is None or self.regions.allow(scope.region.lower()))
+        )
 
     def allows_cluster(self, cluster: Cluster) -> bool:
-        return self.allows_cloud(cluster.cloud) and _allows(
-            self.clusters, cluster.name, cluster.id, cluster.native_id
+        """By the filters that hold alike for a cluster and for all that is in it."""
+        return (
+            self.allows_scope(Scope(cluster.cloud, cluster.account, cluster.region or ""))
+            and self.kinds.allow(cluster.kind)
+            and self.clusters.allow(cluster.name, cluster.id, cluster.native_id)
         )
 
     def allows(
         self, record: Cluster | Group | Node, cluster: Cluster, members: Sequence[Group | Node] = ()
     ) -> bool:
-        """A record inherits its cluster's labels, and a cluster has its `members`' groups and GPU models."""
+        """A record inherits its cluster's labels, and has the groups, models and nodes of its `members`."""
         parts = members if isinstance(record, Cluster) else [record]
-        labelled = record if isinstance(record, Node) else cluster
+        nodes = (each for each in (record, *members) if isinstance(each, Node))
+        owner = (record if isinstance(record, Node) else cluster).owner
         return (
             self.allows_cluster(cluster)
-            and _allows(self.states, record.state)
-            and _allows(self.owners, labelled.owner)
-            and _allows(self.groups, *(part.group if isinstance(part, Node) else part.name for part in parts))
-            and _allows(self.gpu_models, *((part.gpu_model or "").lower() for part in parts))
-            and all(
-                labelled.labels.get(key, cluster.labels.get(key)) == value
-                for key, value in self.labels.items()
-            )
+            and self.states.allow(record.state)
+            and self.owners.allow(owner and owner.strip())
+            and self.groups.allow(*(part.group if isinstance(part, Node) else part.name for part in parts))
+            and self.gpu_models.allow(*(part.gpu_model.lower() for part in parts if part.gpu_model))
+            and (not self.nodes or self.nodes.allow(*(name for node in nodes for name in names_of(node))))
+            and self._allows_labels(record, cluster)
         )
 
     def narrow(self, packed: PackedCluster) -> PackedCluster | None:
         """A cluster with only the nodes wanted and their groups, or None if nothing of it is."""
-        if not (self.clusters or self.looks_at_members or self.states or self.owners or self.labels):
+        if not any(vars(self).values()):
             return packed
-        cluster = packed.cluster.record()
+        if not self.allows_cluster(cluster := packed.cluster.record()):
+            return None
+        if not (self.looks_at_members or self.states or self.owners or self.labels):
+            return packed
         nodes = {id: node for id, node in packed.nodes.items() if self.allows(node.record(), cluster)}
         used = {node.group for node in nodes.values()}
         groups = {
@@ -111,12 +167,43 @@ class Filter:
             PackedCluster(packed.cluster, groups, nodes) if groups or self.allows(cluster, cluster) else None
         )
 
-    def for_events(self) -> EventFilter:
-        # The values are already checked, and a subscription's stricter rules do not apply to them.
-        keys: dict[str, Any] = {key: tuple(values) for key, values in vars(self).items()}
-        keys["labels"] = tuple(self.labels.items())
-        return EventFilter.model_construct(**keys)
+    def allows_event(
+        self, event: Event, clusters: Mapping[str, Cluster], node_names: Mapping[str, str | None]
+    ) -> bool:
+        """`clusters` are its scope's at the time. An incident's node is named in `node_names`. Both by id."""
+        data, record = event.data, event.data.record
+        if data.cluster_id:
+            concerned = [clusters[data.cluster_id]] if data.cluster_id in clusters else []
+        else:
+            concerned = [each for each in clusters.values() if each.name in data.clusters]
+        models = (data.gpu_model, *(each.gpu_model for each in data.incidents))
+        ids = (id for each in concerned for id in (each.id, each.native_id))
+        return (
+            self.allows_scope(Scope(data.cloud, data.account, data.region))
+            and self.kinds.allow(*(each.kind for each in concerned))
+            and self.clusters.allow(*data.clusters, data.cluster_id, *ids)
+            and self.states.allow(record.state if record else None)
+            and self.owners.allow(*map(str.strip, data.owners))
+            and self.groups.allow(data.group, *(each.group for each in data.incidents))
+            and self.gpu_models.allow(*(model.lower() for model in models if model))
+            and (not self.nodes or self.nodes.allow(*_nodes_in(data, node_names)))
+            and (not self.labels or any(self._allows_labels(record, each) for each in concerned))
+        )
+
+    def _allows_labels(self, record: Cluster | Group | Node | None, cluster: Cluster) -> bool:
+        own = record.labels if isinstance(record, Node) else {}
+        for key, wanted in self.labels.items():
+            value = label_in(own, key)
+            if not wanted.allow(label_in(cluster.labels, key) if value is None else value):
+                return False
+        return True
 
 
-def _allows(wanted: frozenset[str], *values: str | None) -> bool:
-    return not wanted or not wanted.isdisjoint(values)
+def _nodes_in(data: EventData, node_names: Mapping[str, str | None]) -> list[str]:
+    """The names of every node that an event tells of."""
+    names = names_of(data.record) if isinstance(data.record, Node) else []
+    others = [data.replaces.id, data.replaces.instance_id] if data.replaces else []
+    for incident in data.incidents:
+        names += names_of(incident)
+        others.append(node_names.get(incident.node_id))
+    return names + [name.lower() for name in others if name]

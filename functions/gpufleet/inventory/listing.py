@@ -70,12 +70,14 @@ def list_clusters(views: Iterable[ClusterView], wanted: Filter) -> list[ClusterR
 
 
 def list_groups(views: Iterable[ClusterView], wanted: Filter) -> list[GroupRow]:
-    return [
-        group
-        for view, cluster in _wanted_clusters(views, wanted)
-        for name in sorted(view.packed.groups)
-        if wanted.allows(group := _parse(GroupRow, view.packed.groups[name], view.stale), cluster)
-    ]
+    found = []
+    for view, cluster in _wanted_clusters(views, wanted):
+        for name in sorted(view.packed.groups):
+            nodes = [node for node in view.packed.nodes.values() if node.group == name]
+            group = _parse(GroupRow, view.packed.groups[name], view.stale)
+            if wanted.allows(group, cluster, [node.record() for node in nodes] if wanted.nodes else ()):
+                found.append(group)
+    return found
 
 
 def list_nodes(views: Iterable[ClusterView], wanted: Filter) -> list[NodeRow]:

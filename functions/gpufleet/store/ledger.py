@@ -97,6 +97,10 @@ class Ledger:
         names = (entry.key.removeprefix(layout.HEADS) for entry in self.objects.entries(layout.HEADS))
         return [Scope.parse(n.removesuffix(".json")) for n in names if n.endswith(".json") and "/" in n]
 
+    def exists(self) -> bool:
+        """Whether any scope has ever been synced, even if its head is lost."""
+        return bool(self.objects.folders(layout.CHANGES) or self.objects.folders(layout.HEADS))
+
     def heads(self) -> list[Head]:
         damage = Damage()
         return damage.checked(self.sound_heads(damage))
