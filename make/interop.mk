@@ -1,4 +1,4 @@
-.PHONY: interop-pins test-interop
+.PHONY: interop-pins systemd-analyze test-interop
 
 interop-pins: $(INSTALLED)
 	$(COMPILE) --no-annotate tests/interop/ansible.in -o tests/interop/ansible.txt
@@ -8,13 +8,25 @@ interop-pins: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --require-hashes -r $<
 	touch $@
 
-# The promtool on PATH, else Debian's, unpacked so that no service starts.
-.tools/promtool:
-	mkdir -p .tools/prometheus
-	if command -v promtool >/dev/null; then ln -s "$$(command -v promtool)" $@; else \
-		cd .tools/prometheus && { [ "$$(id -u)" != 0 ] || apt-get update -qq; } && \
-		apt-get download -qq prometheus && dpkg --extract prometheus_*.deb . && cp usr/bin/promtool ..; \
-	fi
+# Debian's packages are unpacked, not installed, so that no service starts.
+.tools/debian/%/unpacked:
+	rm -rf $(@D) && mkdir -p $(@D)
+	[ "$$(id -u)" != 0 ] || apt-get update -qq
+	cd $(@D) && apt-get download -qq -o APT::Sandbox::User="$$(id -un)" $* && dpkg --extract *.deb .
+	touch $@
 
-test-interop: $(INSTALLED) .tools/ansible/installed .tools/promtool
+# A machine that lacks this does not boot with systemd, so installing it starts nothing.
+systemd-analyze:
+	@command -v systemd-analyze >/dev/null || { apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --yes --no-install-recommends systemd >/dev/null; }
+
+# Debian's Alertmanager looks for its templates only here.
+TEMPLATES := /usr/share/prometheus/alertmanager
+
+$(TEMPLATES)/default.tmpl: | .tools/debian/prometheus-alertmanager/unpacked
+	install -D -m 644 -t $(@D) .tools/debian/prometheus-alertmanager$(@D)/*.tmpl
+
+PEERS := $(foreach package,prometheus prometheus-alertmanager,.tools/debian/$(package)/unpacked)
+
+test-interop: $(INSTALLED) .tools/ansible/installed $(PEERS) $(TEMPLATES)/default.tmpl systemd-analyze
 	$(BIN)/pytest -q -n 2 tests/interop

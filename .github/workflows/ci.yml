@@ -16,7 +16,7 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    # As root on Debian, the make targets install Chromium and promtool. 3.11 is the oldest Python supported.
+    # As root on Debian, the make targets install Chromium and Prometheus. 3.11 is the oldest Python supported.
     container: python:3.11-bookworm
     steps:
       - uses: actions/checkout@v4

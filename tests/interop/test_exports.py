@@ -1,22 +1,13 @@
 """The exports, read by the real tools."""
 
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-TOOLS = Path(__file__).parents[2] / ".tools"
+from tests.interop.programs import PROMTOOL, TOOLS, run
+
 TEMPLATE = "{{ 6 * 7 }}"
-
-
-def run(*command):
-    environment = os.environ | {"LC_ALL": "C.UTF-8", "ANSIBLE_INVENTORY_UNPARSED_FAILED": "true"}
-    ran = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=environment)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
-    return ran.stdout
 
 
 @pytest.fixture
@@ -46,10 +37,10 @@ def export(harness_for, world, tmp_path):
 
 def test_prometheus_discovers_every_running_node(export, world, tmp_path):
     job = {"job_name": "gpus", "file_sd_configs": [{"files": [str(export("prometheus"))]}]}
-    config, promtool = tmp_path / "prometheus.yml", TOOLS / "promtool"
+    config = tmp_path / "prometheus.yml"
     config.write_text(json.dumps({"scrape_configs": [job]}))
-    run(promtool, "check", "config", config)
-    targets = json.loads(run(promtool, "check", "service-discovery", "--timeout=8s", config, "gpus"))
+    run(PROMTOOL, "check", "config", config)
+    targets = json.loads(run(PROMTOOL, "check", "service-discovery", "--timeout=8s", config, "gpus"))
     running = {f"{node.private_ip}:9400" for node in world.nodes() if node.state == "ready"}
     assert {target["labels"]["instance"] for target in targets} == running
     assert {target["labels"]["cluster"] for target in targets} == {cluster.name for cluster in world.clusters}

@@ -1,4 +1,4 @@
-"""`export prometheus` and `export ansible`."""
+"""`export prometheus`, `export ansible` and `export metrics`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from gpufleet.inventory.listing import NodeRow
 
 commands = typer.Typer(
-    help="Print nodes as targets for other tools.",
-    epilog=options.examples("export prometheus", "export ansible"),
+    help="Print nodes as targets for other tools, or metrics.",
+    epilog=options.examples("export prometheus", "export ansible", "export metrics"),
     no_args_is_help=True,
 )
 
@@ -46,6 +46,14 @@ def ansible(filters: "FilterArguments", file: File = None, config: options.Confi
     from gpufleet.inventory.exports import ansible_inventory
 
     _export(ansible_inventory, filters, file, config)
+
+
+@commands.command(epilog=options.examples("export metrics", "export metrics --file textfiles/gpufleet.prom"))
+def metrics(file: File = None, config: options.ConfigFile = None) -> None:
+    """Prometheus metrics: GPUs by state, shortfall, open alerts and freshness."""
+    from gpufleet.cli.metrics import export
+
+    export(options.load_store(config), file)
 
 
 def _export(

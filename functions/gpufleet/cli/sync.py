@@ -3,15 +3,17 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpufleet.cli.options import ConfigFile, Output, examples, load
 from gpufleet.cli.output import Format, print_rows, say
+from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
+    from gpufleet.cli.metrics import Exporter
     from gpufleet.fleet import Fleet
     from gpufleet.sync.engine import SyncResult
 
@@ -20,9 +22,14 @@ commands = typer.Typer()
 _BRIEF = ("scope", "outcome", "clusters", "nodes", "events", "published", "seconds")
 
 
-@commands.command(epilog=examples("sync", "sync --watch", "sync --config prod.toml -o json"))
+@commands.command(
+    epilog=examples("sync", "sync --watch --listen 127.0.0.1:9464", "sync --config prod.toml -o json")
+)
 def sync(
     watch: Annotated[bool, typer.Option("--watch", help="Keep syncing on the config's interval.")] = False,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="With --watch, serve Prometheus metrics here.")
+    ] = None,
     take_over: Annotated[
         bool,
         typer.Option("--take-over", help="Sync a store whose deployed stack is gone, with other settings."),
@@ -31,14 +38,20 @@ def sync(
     config: ConfigFile = None,
 ) -> None:
     """Read every scope, commit what changed and publish its events."""
+    if listen is not None and not watch:
+        raise UsageError("--listen needs --watch; after a single sync, use `gpufleet export metrics`")
     fleet = load(config)
-    while True:
-        began = time.monotonic()
-        ok = _report(_sync_once(fleet, only_due=watch, take_over=take_over), output)
-        if not watch:
-            raise typer.Exit(0 if ok else 1)
-        sys.stdout.flush()
-        time.sleep(max(0.0, began + fleet.config.interval.total_seconds() - time.monotonic()))
+    with _exporter(fleet, listen) as exporter:
+        while True:
+            began = time.monotonic()
+            results = _sync_once(fleet, only_due=watch, take_over=take_over)
+            ok = _report(results, output)
+            if not watch:
+                raise typer.Exit(0 if ok else 1)
+            if exporter:
+                exporter.sync_errors = sum(len(result.errors) for result in results)
+            sys.stdout.flush()
+            time.sleep(max(0.0, began + fleet.config.interval.total_seconds() - time.monotonic()))
 
 
 @commands.command(epilog=examples("resend", "resend --give-up"))
@@ -64,6 +77,14 @@ def retire(
     """End a scope: publish the removal of its records, and keep its history."""
     result = load(config).retire(scope, undo=undo)
     raise typer.Exit(0 if _report([result], output) else 1)
+
+
+def _exporter(fleet: "Fleet", address: str | None) -> AbstractContextManager["Exporter | None"]:
+    if address is None:
+        return nullcontext()
+    from gpufleet.cli.metrics import serving
+
+    return serving(fleet, address)
 
 
 def _sync_once(fleet: "Fleet", only_due: bool, take_over: bool) -> list["SyncResult"]:

@@ -170,8 +170,7 @@ def _scope_status(
     return ScopeStatus(
         scope=head.scope,
         read_at=head.reads.listing.read_at,
-        stale=bool(head.reads.missing)
-        or any(head.reads.is_stale(now, id) for id in (None, *head.reads.clusters)),
+        stale=head.reads.has_stale(now),
         clusters=clusters,
         nodes=nodes,
         unpublished=head.unpublished(bus),

@@ -126,6 +126,10 @@ class Reads:
         status = self.listing if cluster_id is None else self.clusters[cluster_id]
         return bool(self.listing.error) or status.is_stale(now)
 
+    def has_stale(self, now: datetime) -> bool:
+        """Whether anything in the scope is stale."""
+        return bool(self.missing) or any(self.is_stale(now, id) for id in (None, *self.clusters))
+
 
 @dataclass(frozen=True, slots=True)
 class NotReady:
