@@ -4,7 +4,7 @@ import re
 import pytest
 
 from gpufleet.delivery.filter import EventFilter, sample_event
-from gpufleet.delivery.render import email, slack_message
+from gpufleet.delivery.render import chat_message, email, slack_message
 from tests.delivery.story import HOSTILE
 
 
@@ -80,3 +80,37 @@ def test_every_event_renders_with_no_empty_block_or_unknown_value(story):
     for event in story.events:
         assert all(texts(slack_message([event]), "plain_text"))
         assert "None" not in "\n".join(email([event]).body.split("\n\n")[1:])
+
+
+def test_a_sync_s_events_are_one_message_worst_first(story):
+    warning, resolution = first(story, "cluster.incident"), first(story, "cluster.incident_resolved")
+    small, large = (
+        with_data(warning, severity="critical", summary=f"{n} down", gpus_affected=n) for n in (8, 64)
+    )
+    subject, body = email([resolution, warning, small, large])
+    title, *headlines = re.findall(r"(?m)^\[.*", body)
+    assert title == "[CRITICAL] 4 events in aws/111122223333/us-east-1: 2 critical, 1 warning, 1 resolved"
+    assert subject == f"gpufleet {title}"
+    assert headlines[:2] == ["[CRITICAL] 64 down", "[CRITICAL] 8 down"]
+    assert [each.split()[0] for each in headlines[2:]] == ["[WARNING]", "[RESOLVED]"]
+
+
+@pytest.mark.parametrize("text", ["short", "&" * 600, "\N{FIRE}" * 600], ids=["short", "&", "wide"])
+def test_a_storm_fits_each_service_and_counts_what_is_left_out(story, text):
+    event = with_data(first(story, "cluster.incident"), summary=text, reason=text, owner=text)
+    storm = [event] * 499 + [with_data(event, severity="critical")]
+    slack, mail = slack_message(storm), email(storm).body
+    in_slack = "\n".join(block["text"]["text"] for block in slack["blocks"])
+    in_chat = "\n".join(chat_message(storm, lambda title, body: len(title + body) <= 1000))
+    assert len(slack["blocks"]) <= 50 and len(in_slack) < 12_100
+    assert len(mail.encode()) < 256 * 1024 and len(in_chat) <= 1001
+    for told in (in_slack, mail, in_chat):
+        _, *named = re.findall(r"(?m)^\[(\w+)\]", told)
+        left_out = 500 - len(named)
+        assert named[0] == "CRITICAL" and f"and {left_out} more ({left_out} warning)" in told
+
+
+def test_a_text_message_gets_the_headline(story):
+    event = with_data(first(story, "cluster.incident"), summary="down " * 100)
+    title, body = chat_message([event], lambda title, body: len(title + body) <= 160)
+    assert (title, len(body)) == ("", 160) and body.startswith("[WARNING] down")

@@ -20,8 +20,8 @@ _LINE_CHARACTERS = 160
 _URL_CHARACTERS = 2000
 _WORST_FIRST = ("critical", "warning", "info", "resolved")
 _MOODS = {"critical": "failure", "warning": "warning", "resolved": "success"}
-# What starts a mention, a tag, a link or emphasis in some chat. An underscore inside a word starts nothing.
-_MARKUP = re.compile(r"[<>@*`~|\\]|\](?=\()|(?<![^\W_])_|_(?![^\W_])")
+# What starts a mention, tag, entity, link or emphasis in some chat. An underscore inside a word does not.
+_MARKUP = re.compile(r"[<>@*`~|\\]|&(?=#?\w+;)|\](?=\()|(?<![^\W_])_|_(?![^\W_])")
 _TO_FULL_WIDTH = 0xFEE0
 
 
@@ -90,14 +90,14 @@ def is_resolution(event: Event) -> bool:
 def _drafts(events: Sequence[Event], room: _Room) -> Iterator[list[str]]:
     """Ever shorter ways to tell the events, as paragraphs. The first paragraph is the title."""
     events = sorted(events, key=_rank)
-    title = _title(events)
-    named = min(room.events, len(events))
+    title, headlines = _title(events), list(map(_headline, events[: room.events]))
+    named = len(headlines)
     rooms = [room, room._replace(detailed=1), _Room(named, 1, 3), _Room(named, 1, 0)]
     for each in (*rooms, *(_Room(fewer, 0, 0) for fewer in range(named, 0, -1))):
         paragraphs = [title]
         for index, event in enumerate(events[: each.events]):
             if len(events) > 1:
-                paragraphs.append(_headline(event))
+                paragraphs.append(headlines[index])
             if index < each.detailed:
                 url = console_url(event)
                 paragraphs += [*details(event, each.incidents), *([_Link(url)] if url else [])]
@@ -190,7 +190,8 @@ def _joined(separator: str, *parts: str | None) -> str:
 
 def line(text: str, limit: int = _VALUE_CHARACTERS) -> str:
     """One printable line, so that no value can pass for another fact or for a mail header."""
-    plain = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    printable = text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+    plain = " ".join(printable.split())
     return plain if len(plain) <= limit else f"{plain[: limit - 3]}..."
 
 

@@ -204,6 +204,8 @@ class Apprise(Target):
             sent = convert_between(text, service.resolve_format(text), f"{title}\r\n{body}")  # type: ignore[no-untyped-call]
             return bool(len(sent) <= service.body_maxlen)
 
+        # This cuts what `fits` cannot see, such as a title that is too long.
+        service.overflow_mode = apprise.OverflowMode.TRUNCATE
         title, body = render.chat_message(events, fits)
         kind, seconds = render.mood(events), min(2 * _TIMEOUT_SECONDS, max(remaining(), 0.001))
         if not apprise.Apprise(service).notify(body, title, kind, body_format=text, timeout=seconds):
