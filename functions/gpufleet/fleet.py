@@ -97,6 +97,8 @@ class Fleet:
 
         sources, began = self.sources, time.monotonic()
         targets, failures = self.engine.targets(sources)
+        unserved = self.engine.courier.unserved().items()
+        failures += [SyncResult(f"subscription {name}", "failed", errors=(why,)) for name, why in unserved]
         seconds = self.config.deadline.total_seconds() - (time.monotonic() - began)
 
         def report(result: SyncResult) -> SyncResult:
@@ -106,6 +108,8 @@ class Fleet:
 
         def sync_one(target: "Target") -> SyncResult:
             if only_due and not self.engine.is_due(target):
+                if self.engine.courier.subscriptions:  # A silence may have ended, or a target come back.
+                    return report(self.engine.resend(target.scope))
                 return report(SyncResult(str(target.scope), "skipped"))
             return report(self.engine.sync(target, seconds=seconds, role="heir" if take_over else "guest"))
 
@@ -115,9 +119,9 @@ class Fleet:
         return results
 
     def resend(self, *, give_up: bool = False) -> list["SyncResult"]:
-        """Publish every scope's waiting events now. `give_up` stops offering those that the bus refused."""
-        if self.config.bus is None:
-            raise UsageError("there is no `bus` in the config to send events to")
+        """Send every scope's waiting events now. `give_up` stops offering those that were refused."""
+        if not (self.config.bus or self.config.subscriptions):
+            raise UsageError("there is no `bus` and no subscription in the config to send events to")
         return run_each(lambda scope: self.engine.resend(scope, give_up=give_up), self.ledger.scopes())
 
     def check(self) -> list["Finding"]:
@@ -172,10 +176,11 @@ class Fleet:
         start, end = parse_window(since, until, self.now())
         return EventLog(self.ledger, Filter.of(filters), start, None if until is None else end)
 
-    def send_test_event(self, matching: EventFilter) -> Event:
-        """Publish one labelled event that the filter matches. It is not stored."""
-        if (bus := self.engine.bus) is None:
-            raise UsageError("there is no `bus` in the config to send a test event to")
+    def send_test_event(self, matching: EventFilter, subscription: str | None = None) -> Event:
+        """Send one labelled event that the filter matches, by the bus if there is one. It is not stored."""
+        named = next((each for each in self.config.subscriptions if each.name == subscription), None)
+        if (bus := self.engine.bus) is None or (named and not named.is_deployable):
+            return self.engine.courier.send_test(matching, named)
         event = sample_event(matching, self.now())
         bus.verify()
         if code := bus.send([event.model_dump_json().encode()])[0]:

@@ -19,7 +19,7 @@ from gpufleet.handlers.deployment import CAUGHT_UP, METRICS_NAMESPACE
 from gpufleet.history import tables
 from gpufleet.history.reports import Query, views
 from gpufleet.history.tables import PARTITION, Columns, Table
-from gpufleet.store.layout import CHANGES, HEADS, OVERFLOW, RETENTION, SNAPSHOTS, STARTED
+from gpufleet.store.layout import CHANGES, CURSORS, HEADS, OVERFLOW, RETENTION, SNAPSHOTS, STARTED
 from gpufleet.store.objects import bucket_and_prefix
 from gpufleet_infra.alarms import Alarms
 from gpufleet_infra.function import FleetFunction
@@ -79,9 +79,9 @@ class Analytics(Construct):
         # It can neither commit nor undo a commit: heads are only read, and the log is never written.
         grant_store(
             compactor,
-            read=[HEADS, OVERFLOW, STARTED, SNAPSHOTS, CHANGES, RETENTION, tables.PREFIX],
+            read=[HEADS, OVERFLOW, STARTED, SNAPSHOTS, CHANGES, CURSORS, RETENTION, tables.PREFIX],
             write=[RETENTION, tables.PREFIX],
-            delete=[SNAPSHOTS, CHANGES, OVERFLOW, tables.PREFIX],
+            delete=[SNAPSHOTS, CHANGES, CURSORS, OVERFLOW, tables.PREFIX],
         )
         return compactor
 

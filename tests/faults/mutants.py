@@ -23,12 +23,14 @@ _BROKEN = 3
 def hunt(guard, seeds):
     """Runs in a process of its own, whose `gpufleet` may be the edited copy."""
     from gpufleet.clouds import cloud_names
+    from tests.faults.deliveries import Deliveries
     from tests.faults.history_machine import SyncsAndHistory
     from tests.faults.machine import Syncs, run
     from tests.faults.mishaps import Mishaps, TwoScopes
     from tests.faults.rig import open_rig
 
-    machine = {each.__name__: each for each in (Syncs, Mishaps, TwoScopes, SyncsAndHistory)}[guard.machine]
+    machines = (Syncs, Mishaps, TwoScopes, SyncsAndHistory, Deliveries)
+    machine = {each.__name__: each for each in machines}[guard.machine]
     clouds, tally = [guard.cloud] if guard.cloud else list(cloud_names()), Counter()
     with open_rig() as rig:
         gc.freeze()  # or each full collection walks the SDKs

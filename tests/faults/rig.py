@@ -16,7 +16,8 @@ from gpufleet_sim.http import Reply
 from gpufleet_sim.server import simulate
 from gpufleet_sim.weather import Weather
 from gpufleet_sim.world import World
-from tests.support.harness import Harness
+from tests.support.harness import Harness, without_none
+from tests.support.peers import Peers
 
 # boto3 retries none of these, so no step sleeps.
 REFUSALS = {
@@ -130,6 +131,7 @@ class Rig:
         stack.callback(os.environ.update, AWS_ENDPOINT_URL=os.environ["AWS_ENDPOINT_URL"])
         os.environ["AWS_ENDPOINT_URL"] = self.backplane.endpoint
         self.backplane.reset()
+        self.peers = stack.enter_context(Peers())
         self.harnesses, self.targets, self._variants = {}, {}, {}
         for cloud in cloud_names():
             server = stack.enter_context(simulate(cloud, self.world))
@@ -145,7 +147,9 @@ class Rig:
         if key not in self._variants:
             folder = harness.folder / str(len(self._variants))
             folder.mkdir()
-            path = write_config(folder, [harness.sources[0] | (source or {})], **harness.settings | settings)
+            path = write_config(
+                folder, [harness.sources[0] | (source or {})], **without_none(harness.settings | settings)
+            )
             self._variants[key] = Fleet.load(path, clock=self.world.clock)
         return self._variants[key]
 
@@ -153,6 +157,7 @@ class Rig:
         await_stragglers()
         vars(self.world).update(vars(World()))
         self.backplane.reset()
+        self.peers.reset()
         for harness in self.harnesses.values():
             harness.weather.clear()
 

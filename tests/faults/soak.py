@@ -8,6 +8,7 @@ from itertools import count
 
 from gpufleet.clouds import cloud_names
 from gpufleet_sim.environment import seal_this_process
+from tests.faults.deliveries import Deliveries
 from tests.faults.history_machine import SyncsAndHistory
 from tests.faults.machine import run
 from tests.faults.mishaps import TwoScopes
@@ -27,6 +28,7 @@ def main():
             for place, cloud in enumerate(cloud_names()):
                 chosen = {"seed_number": seed * 100 + place, "tally": tally}
                 run(TwoScopes, rig, cloud, runs=6, steps=80, **chosen)
+                run(Deliveries, rig, cloud, runs=3, steps=60, **chosen)
                 run(SyncsAndHistory, rig, cloud, runs=2, steps=30, **chosen)
             done = ", ".join(f"{number:,} {what}" for what, number in tally.items())
             took = f"{time.monotonic() - began:.0f} s, {time.process_time():.0f} s of CPU"

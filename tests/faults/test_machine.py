@@ -3,6 +3,7 @@ import gc
 import pytest
 
 from gpufleet.clouds import cloud_names
+from tests.faults.deliveries import Deliveries
 from tests.faults.guards import GUARDS, disabled, marked
 from tests.faults.history_machine import SyncsAndHistory
 from tests.faults.machine import run
@@ -28,6 +29,11 @@ def test_the_guarantees_hold_among_faults(rig, seed, cloud):
 def test_the_guarantees_hold_through_compactions(rig, seed, cloud):
     done = run(SyncsAndHistory, rig, cloud, runs=2, steps=10, seed_number=seed)
     assert done["compactions"] and done["figures"] and done["repairs"]
+
+
+def test_subscriptions_get_what_they_are_owed_among_faults(rig):
+    done = run(Deliveries, rig, "yandex", runs=3, steps=15, seed_number=1)
+    assert done["syncs with no bus"] > 10 and done["events delivered directly"]
 
 
 @pytest.mark.parametrize("point", ["PUT damaged", "PUT changes"])

@@ -17,6 +17,7 @@ from gpufleet.store.layout import DISCOVERY
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Objects
 from gpufleet.support.failures import CloudError, Denied, as_cloud_error
+from gpufleet.support.secrets import read_secret
 from gpufleet.support.threads import run_each
 from gpufleet.sync.collect import Collector
 from gpufleet.sync.describe import Describer
@@ -63,6 +64,17 @@ def check(engine: Engine, sources: tuple[Source, ...]) -> list[Finding]:
             _attempt(f"bus {bus.name}", "DescribeEventBus", bus.verify),
             _attempt(f"bus {bus.name}", "PutEvents", bus.probe),
         ]
+    return findings + _check_subscriptions(engine)
+
+
+def _check_subscriptions(engine: Engine) -> list[Finding]:
+    """It sends nothing; `events --send-test` does."""
+    courier = engine.courier
+    unserved = courier.unserved().items()
+    findings = [Finding(f"subscription {name}", "delivery", "failed", cause=why) for name, why in unserved]
+    for each in courier.subscriptions if courier.subscriptions and not courier.has_stack() else ():
+        subject = f"subscription {each.name}"
+        findings += [_attempt(subject, "read its secret", partial(read_secret, r)) for r in each.references]
     return findings
 
 
@@ -133,7 +145,7 @@ def _findings(
 def _attempt(subject: str, call: str, work: Callable[[], object]) -> Finding:
     try:
         work()
-    except (StoreError, BusError) as error:
+    except (StoreError, BusError, CloudError) as error:
         return Finding(subject, call, "failed", cause=str(error))
     return Finding(subject, call, "ok")
 

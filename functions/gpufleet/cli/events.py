@@ -63,7 +63,7 @@ def events(
         str | None, typer.Option(metavar="NAME", help="What this subscription gets.")
     ] = None,
     send_test: Annotated[
-        bool, typer.Option("--send-test", help="Publish one labelled test event that these filters match.")
+        bool, typer.Option("--send-test", help="Send one labelled test event that these filters match.")
     ] = False,
     output: options.Output = Format.table,
     config: options.ConfigFile = None,
@@ -77,7 +77,7 @@ def events(
         keys |= {f"{name}s": filters.get(name) or () for name in ("cloud", "cluster", "owner")}
     matching = _event_filter(fleet, subscription, keys)
     if send_test:
-        print_events([fleet.send_test_event(matching)], output)
+        print_events([fleet.send_test_event(matching, subscription)], output)
         return
     log = fleet.event_log(since, until, **filters)
     with options.streamed(log.stream(matching)) as stream:

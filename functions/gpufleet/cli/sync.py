@@ -62,7 +62,7 @@ def resend(
     output: Output = Format.table,
     config: ConfigFile = None,
 ) -> None:
-    """Publish the events that are waiting or that the bus refused, without reading any cloud."""
+    """Send the events that are waiting or were refused, without reading any cloud."""
     results = load(config).resend(give_up=give_up)
     raise typer.Exit(0 if _report(results, output, ("scope", "published", "unpublished")) else 1)
 

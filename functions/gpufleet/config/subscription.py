@@ -195,6 +195,10 @@ class Subscription(FilterKeys):
         """Where its secrets are."""
         return tuple(value for value in (self.address, self.signing_key) if value and is_reference(value))
 
+    @property
+    def is_deployable(self) -> bool:
+        return all(reference.startswith("secret:") for reference in self.references)
+
     def _targets(self) -> list[TargetKey]:
         table = self.model_dump(by_alias=True)
         return [target for target in get_args(TargetKey) if table[target]]

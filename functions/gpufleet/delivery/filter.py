@@ -15,6 +15,7 @@ from gpufleet_schemas.events import EVENT_NAMES, EVENT_SOURCE, RESOLUTIONS, TYPE
 
 MAX_PATTERN_CHARACTERS = 2048
 """EventBridge's limit."""
+ALERT_OF = {resolution: alert for alert, resolution in RESOLUTIONS.items()}
 
 _FOR_PEOPLE = ("email", "slack", "apprise", "pagerduty", "alertmanager")
 _TEST = "test"
@@ -114,6 +115,12 @@ class EventFilter(FilterKeys):
         if CRITICAL in self.events:
             ways += [{"severity": (CRITICAL,)}, {"alert_severity": (CRITICAL,)}]
         return ways
+
+
+def reaches_people(subscription: Subscription) -> bool:
+    """Whether silences apply. A webhook that chooses by how alarming an event is counts as a pager."""
+    is_for_alarms = bool(subscription.min_severity or {ALERTS, CRITICAL} & set(subscription.events))
+    return subscription.target in _FOR_PEOPLE or (subscription.target == "webhook" and is_for_alarms)
 
 
 def rule_problems(subscription: Subscription) -> list[str]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from gpufleet.config.subscription import SEVERITIES
 from gpufleet.delivery import render
-from gpufleet_schemas.events import RESOLUTIONS, Event
+from gpufleet.delivery.filter import ALERT_OF
+from gpufleet_schemas.events import Event
 
 # Left to `resolve_timeout`, an alert would read as resolved between two syncs, or whenever gpufleet is down.
 _OPEN_ALERT_FIRES_FOR = timedelta(days=30)
@@ -14,7 +15,6 @@ _SUMMARY_BYTES = 1024
 _NAME_CHARACTERS = 255
 _LABEL_CHARACTERS = 1000
 _INCIDENTS = 100
-_ALERT_OF = {resolution: alert for alert, resolution in RESOLUTIONS.items()}
 
 
 def pagerduty_event(event: Event) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def alertmanager_alert(event: Event, now: datetime) -> dict[str, Any]:
     data = event.data
     # Alertmanager knows an alert by its labels, so they hold only what a resolution repeats from its alert.
     labels = {
-        "alertname": "test" if data.test else _ALERT_OF.get(event.name, event.name),
+        "alertname": "test" if data.test else ALERT_OF.get(event.name, event.name),
         "alert_id": data.alert_id or event.id,
         "severity": data.alert_severity or data.severity,
         "service": "gpufleet",

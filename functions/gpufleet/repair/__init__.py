@@ -17,6 +17,7 @@ from gpufleet.history.tables.uncompacted import horizon_of
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
+from gpufleet.repair.cursors import mend_cursors, mend_silences
 from gpufleet.repair.draft import Draft, Fault, OvertakenError
 from gpufleet.repair.head import mend_scope
 from gpufleet.store.chain import ChainReader
@@ -53,6 +54,7 @@ class _Repair:
         scopes = sorted([*listed, *self._ledger.headless_scopes(listed)], key=str)
         found = run_each(lambda s: self._drafted(str(s), partial(self._scope, s)), scopes, _PARALLEL_SCOPES)
         faults = [fault for each in found for fault in each] + self._drafted("discovery", self._discovery)
+        faults += self._drafted("silences", partial(mend_silences, self._now))
         tables = self._drafted("tables", self._tables)
         if self._apply and any(fault.mended for fault in tables):
             try:
@@ -88,7 +90,7 @@ class _Repair:
         of_chain, has_new_history = mend_scope(draft, scope, self._config, self._manifest, self._now)
         if has_new_history and str(scope) in self._manifest.compacted_through:
             self._has_new_history = True
-        return of_chain + faults
+        return of_chain + faults + mend_cursors(draft, scope)
 
     def _discovery(self, draft: Ledger) -> list[Fault]:
         faults = []

@@ -13,7 +13,7 @@ from gpufleet.store.objects import Entry, Objects, Stored
 @dataclass(frozen=True)
 class Fault:
     subject: str
-    """A scope, `discovery` or `tables`."""
+    """A scope, `discovery`, `silences` or `tables`."""
     problem: str
     remedy: str
     lost: str = "nothing"

@@ -18,6 +18,7 @@ from gpufleet.clouds import cloud_named
 from gpufleet.config import Config
 from gpufleet.config.sync import Settings
 from gpufleet.delivery.bus import Bus
+from gpufleet.delivery.courier import Courier
 from gpufleet.delivery.publish import give_up_set_aside, publish
 from gpufleet.errors import GpufleetError, StoreError
 from gpufleet.model.change_set import PackedEvent
@@ -119,6 +120,7 @@ class Engine:
         self.settings, self.ledger, self.bus = settings, ledger, bus
         self.sessions = Sessions()
         self.now = clock
+        self.courier = Courier(settings, ledger, clock)
 
     def targets(self, sources: Sequence[Source]) -> tuple[list[Target], list[SyncResult]]:
         """The scopes of these sources, and a failed result for each source or scope that must wait."""
@@ -184,6 +186,7 @@ class Engine:
         def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
             dropped = give_up_set_aside(self.ledger, self.bus, start) if give_up and self.bus else []
             notes = tuple(f"gave up publishing event {each.number} ({each.event.name})." for each in dropped)
+            notes += tuple(self.courier.give_up(start.head) if give_up else ())
             at = self.ledger.head(scope) if dropped else start
             return at, SyncResult(str(scope), "skipped", warnings=notes)
 
@@ -283,9 +286,9 @@ class Engine:
         run = replace(self._run(head, at=min(faults[0].time, self.now())), clock_time=self.now())
         commit = reconcile_faults(run, head, self.ledger.snapshot(head), faults)
         at, result = self._commit(start, commit)
-        if self.bus and result.packed_events:
+        if result.packed_events:
             with deadline(remaining() * _EARLY_PUBLISHING_SHARE):
-                result = replace(result, published=publish(self.ledger, self.bus, at).sent)
+                result = replace(result, published=self._send(at, start.head.chain.last_event)[0])
         return at, result, commit.snapshot
 
     def _run(self, head: Head, discovered: bool = False, at: datetime | None = None) -> Run:
@@ -306,28 +309,40 @@ class Engine:
             warnings=(*at.head.reads.warnings, *map(str, at.head.reads.blind_spots)),
         )
 
+    def _send(self, at: HeadAt, since: int) -> tuple[int, int, list[str]]:
+        """To the bus, or else to the subscriptions: how many events went, how many wait, and the errors."""
+        if not self.bus:
+            return self.courier.deliver(at.head, since)
+        sent, waiting, problem = publish(self.ledger, self.bus, at)
+        unsent = f"{counted(waiting, 'event')} unpublished, to be retried by the next sync: {problem}"
+        return sent, waiting, [unsent] if waiting else []
+
     def _reported(
         self, scope: Scope, work: Callable[[HeadAt], tuple[HeadAt, SyncResult]], seconds: float = inf
     ) -> SyncResult:
         """Read the head before anything else, do the work, and publish whatever came of it."""
-        began, at = time.monotonic(), None
+        began, at, since = time.monotonic(), None, 0
         with deadline(min(seconds, self.settings.deadline.total_seconds()), ends_stragglers=True):
             try:
                 at = self.ledger.head_unless_lost(scope)
+                since = at.head.chain.last_event
+                # Guard: a subscription is enrolled before the commit.
+                self.courier.enrol(at.head)
                 at, result = work(at)
             except ForeignSyncError as error:
                 return SyncResult(str(scope), "failed", errors=(str(error),))
             except Exception as error:  # Whatever one scope meets must not stop the others.
                 cause = error if isinstance(error, GpufleetError) else as_bug(error)
                 result = SyncResult(str(scope), "failed", errors=(str(cause),))
-            if at and self.bus:
+            if at:
                 if len(result.packed_events) >= _MANY_NODES:
                     release_freed_memory()
-                sent, waiting, problem = publish(self.ledger, self.bus, at)
-                unsent = f"{counted(waiting, 'event')} unpublished, to be retried by the next sync: {problem}"
-                errors = (*result.errors, unsent) if waiting else result.errors
+                sent, waiting, errors = self._send(at, since)
                 result = replace(
-                    result, published=result.published + sent, unpublished=waiting, errors=errors
+                    result,
+                    published=result.published + sent,
+                    unpublished=waiting,
+                    errors=(*result.errors, *errors),
                 )
         stale = at is not None and any(alert.name == "sync.stale" for alert in at.head.health.alerts)
         result = replace(result, stale=stale, seconds=time.monotonic() - began)

@@ -1,6 +1,6 @@
 """Deletes what the store no longer needs. Each deletion is safe whatever else is running.
 
-Never touched: a head's snapshot, a baseline, a change set that is unpublished or uncompacted, and anything
+Never touched: a head's snapshot, a baseline, a change set that is undelivered or uncompacted, and anything
 that a sync could still commit.
 """
 
@@ -11,9 +11,10 @@ from itertools import groupby
 
 from gpufleet.history.tables import TABLES
 from gpufleet.history.tables.manifest import Manifest
-from gpufleet.model.change_set import FORMAT
+from gpufleet.model.change_set import FORMAT, ChangeSet
 from gpufleet.model.head import Head
 from gpufleet.store.chain import ChainReader, RetentionBoundary
+from gpufleet.store.cursors import cursor_keys, read_cursors
 from gpufleet.store.damage import Damage
 from gpufleet.store.folder import TEMPORARY_PREFIX, FolderObjects
 from gpufleet.store.layout import CHANGES, OVERFLOW, SNAPSHOTS, CommitName, retention_key, sequence_of
@@ -113,11 +114,15 @@ def _expired(chain: ChainReader, since: datetime, compacted_through: str | None)
         # A bus that has not been used within the retention period holds nothing back.
         own = head.cursor()
         in_use = [c for c in head.cursors.values() if c is own or not c.used_at or c.used_at >= since]
+        # Nor does a subscription, which starts afresh if it comes back.
+        behind = _subscriptions_behind(chain, last, since) if last else {}
         if (
             last
+            and not any(behind.values())
             and last.header.sequence <= sequence_of(compacted_through)
             and all(cursor.has_all_before(last.key, last.header.first_event) for cursor in in_use)
         ):
+            chain.ledger.objects.delete(list(behind))
             moved = RetentionBoundary(format=FORMAT, change_set=last.key, since=since)
             if chain.ledger.objects.swap(
                 retention_key(head.where), moved.model_dump_json().encode(), version
@@ -128,6 +133,18 @@ def _expired(chain: ChainReader, since: datetime, compacted_through: str | None)
     changes = chain.listed(CHANGES, end=sequence_of(boundary.change_set))
     needed = chain.change_set(boundary.change_set).header.snapshot
     return {*changes, *chain.listed(SNAPSHOTS, end=sequence_of(needed))}
+
+
+def _subscriptions_behind(chain: ChainReader, last: ChangeSet, since: datetime) -> dict[str, bool]:
+    """The cursors that need something from before a change set, and whether each is in use."""
+    objects = chain.ledger.objects
+    keys = cursor_keys(objects, chain.head.where)
+    found = run_each(lambda key: read_cursors(objects, key)[0].values(), keys)
+    return {
+        key: any(not each.used_at or each.used_at >= since for each in versions)
+        for key, versions in zip(keys, found, strict=True)
+        if not all(each.has_all_before(last.key, last.header.first_event) for each in versions)
+    }
 
 
 def _expired_days(objects: Objects, kept_from: date | None) -> list[str]:

@@ -1,0 +1,152 @@
+"""Decides which of a scope's events a subscription is owed, and in which messages. Pure."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpufleet.config.subscription import CRITICAL
+from gpufleet.delivery.filter import ALERT_OF, EventFilter
+from gpufleet.delivery.publish import Unsent
+from gpufleet.model.head import Head, OpenAlert
+from gpufleet.store.cursors import Progress
+from gpufleet_schemas.events import RESOLUTIONS, TYPE_PREFIX, Event
+
+Message = list[Unsent]
+
+
+@dataclass
+class Outbox:
+    """One subscription's events of one scope, while they are being sent."""
+
+    head: Head
+    start: Progress
+    repeats: bool
+    """The target must hear of an open alert at every sync."""
+    owed: dict[int, Unsent] = field(default_factory=dict)
+    kept: list[Unsent] = field(default_factory=list)
+    """Open alerts that are not to be sent now: silenced, or to be repeated later."""
+
+    def __post_init__(self) -> None:
+        self.failures = dict(self.start.failures)
+        self._told = set(self.start.told)
+        self._open = {alert.alert_id: alert for alert in self.head.health.alerts}
+        self._alert_ids: dict[int, str] = {}
+        self._raised_by: dict[str, int] = {}
+
+    def fill(
+        self,
+        events: Iterable[Unsent],
+        filter: EventFilter,
+        is_silenced: Callable[[OpenAlert], bool],
+        *,
+        may_have_earlier_alerts: bool,
+    ) -> None:
+        """`events` are all that the cursor has yet to pass, in order."""
+        may_match = filter.sieve()
+        for each in events:
+            if each.event.name in RESOLUTIONS:
+                self._take_alert(each, filter, is_silenced)
+            elif each.event.name in ALERT_OF:
+                self._take_resolution(each, filter, may_have_earlier_alerts)
+            elif may_match(each.event.line) and filter.matches(event := each.event.event()):
+                is_news = event.data.severity == CRITICAL and each.number > self.start.through
+                if not (is_news and is_silenced(_as_open(event))):
+                    self.owed[each.number] = each
+
+    def _take_alert(
+        self, each: Unsent, filter: EventFilter, is_silenced: Callable[[OpenAlert], bool]
+    ) -> None:
+        alert = _as_open(event := each.event.event())
+        id = self._alert_ids[each.number] = alert.alert_id
+        self._raised_by[id] = each.number
+        if not filter.matches(event):
+            self._told.discard(id)
+            return
+        if id not in self._told:
+            # Guard: a silence holds an alert back.
+            is_held = is_silenced(self._open.get(id, alert))
+            if id not in self._open and (is_held or each.number <= self.start.through):
+                return  # It came and went in a silence.
+            if is_held:
+                # Guard: a silenced alert is kept for later.
+                self.kept.append(each)
+                return
+        self._told.add(id)
+        self.owed[each.number] = each
+
+    def _take_resolution(self, each: Unsent, filter: EventFilter, may_have_earlier_alerts: bool) -> None:
+        event = each.event.event()
+        id = self._alert_ids[each.number] = str(event.data.alert_id)
+        is_unknown = id not in self._raised_by and filter.matches(event)
+        # A filter may ask for resolutions alone.
+        is_asked_for = is_unknown and (may_have_earlier_alerts or not filter.matches(_as_raised(event)))
+        # Guard: a resolution goes only to whoever got its alert.
+        if id in self._told or is_asked_for:
+            self.owed[each.number] = each
+
+    def messages(self, *, is_chat: bool) -> list[Message]:
+        """In order, but those with alerts first. In chat, one sync's events are one message."""
+        together = defaultdict[object, Message](list)
+        for number, each in self.owed.items():
+            is_repeated = self.repeats and each.event.name in RESOLUTIONS
+            together["open" if is_repeated else each.change_set if is_chat else number].append(each)
+        return sorted(together.values(), key=lambda all: not any(e.number in self._alert_ids for e in all))
+
+    def ready(self, message: Message) -> Message:
+        """Without any resolution whose alert has yet to be taken."""
+        numbers = {each.number for each in message}
+        alerts = (self._raised_by.get(self._alert_ids.get(each.number, "")) for each in message)
+        # Guard: a resolution never overtakes its alert.
+        return [
+            e for e, alert in zip(message, alerts, strict=True) if alert not in self.owed or alert in numbers
+        ]
+
+    def taken(self, message: Message) -> int:
+        """Returns how many of the events were no repeats."""
+        repeats = 0
+        for each in message:
+            del self.owed[each.number]
+            id = self._alert_ids.get(each.number)
+            if self.repeats and each.event.name in RESOLUTIONS:
+                self.kept += [each] * (id in self._open)
+                repeats += id in self.start.told and each.number not in self.failures
+        return len(message) - repeats
+
+    def progress(self) -> Progress:
+        # An alert that is neither open nor waiting has been resolved, or a repair has lost it.
+        current = {*self._open, *(self._alert_ids.get(number) for number in self.owed)}
+        # Guard: what a target has not taken is set aside.
+        waiting = set_aside([*self.owed.values(), *self.kept])
+        return replace(
+            self.start,
+            through=self.head.chain.last_event,
+            set_aside=waiting,
+            told=tuple(sorted(id for id in self._told if id in current)),
+            failures={number: count for number, count in self.failures.items() if number in self.owed},
+        )
+
+
+def set_aside(events: Sequence[Unsent]) -> dict[str, int]:
+    bits = defaultdict[str, int](int)
+    for each in events:
+        bits[each.change_set] |= 1 << each.place
+    return dict(bits)
+
+
+def _as_open(event: Event) -> OpenAlert:
+    data = event.data
+    return OpenAlert(
+        alert_id=data.alert_id or event.id,
+        name=event.name,
+        subject=event.subject,
+        severity=data.severity,
+        raised_at=event.time,
+        clusters=data.clusters,
+        owners=data.owners,
+        incidents=data.incidents,
+    )
+
+
+def _as_raised(resolution: Event) -> Event:
+    data = resolution.data.model_copy(update={"severity": resolution.data.alert_severity})
+    return resolution.model_copy(update={"type": TYPE_PREFIX + ALERT_OF[resolution.name], "data": data})
