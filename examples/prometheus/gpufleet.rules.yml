@@ -38,6 +38,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Events of {{ $labels.scope }} are not reaching the bus.
+      - alert: GpufleetEventsUndelivered
+        expr: gpufleet_undelivered_events > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: Events of {{ $labels.scope }} are not reaching the subscription {{ $labels.subscription }}.
       - alert: GpufleetSyncFailing
         expr: gpufleet_sync_errors > 0
         for: 20m

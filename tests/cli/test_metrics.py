@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpufleet.cli.metrics import serving
 from gpufleet.inventory.metrics import GAUGES
 from tests.delivery.manual import page
+from tests.support.peers import Peers, in_files
 
 
 def total(text, name, /, **labels):
@@ -98,6 +99,26 @@ def test_events_that_the_bus_lacks_are_counted(backplane, harness, world, gpufle
     world.fail(world.clusters[0].nodes[0])
     waiting = sum(len(result.events) for result in harness.sync_all(minutes=0.1))
     assert total(gpufleet("export", "metrics").out, "unpublished_events") == waiting > 0
+
+
+def test_only_events_that_are_due_and_not_taken_count_as_undelivered(harness, world, gpufleet, tmp_path):
+    def undelivered():
+        harness.sync_all(minutes=0.1)
+        text = gpufleet("export", "metrics").out
+        return [total(text, "undelivered_events", subscription=kind) for kind in kinds]
+
+    train, evals, kinds = *world.clusters[:2], ("slack", "alertmanager")
+    with Peers() as peers:
+        harness.configure(subscription=[peers.subscription(kind, kind, in_files(tmp_path)) for kind in kinds])
+        harness.fleet.silence("4h", "planned work", cluster="evals")
+        peers.faults["slack"] = 503
+        world.fail(train.nodes[0])
+        world.fail(evals.nodes[0])
+        assert undelivered() == [1, 0]
+        world.fail(train.nodes[1])
+        assert undelivered() == [2, 0]
+        peers.faults.clear()
+        assert undelivered() == [0, 0]
 
 
 def test_the_file_is_replaced_whole_and_tells_of_damage(harness, gpufleet, tmp_path):

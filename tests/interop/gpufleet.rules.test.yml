@@ -13,6 +13,7 @@ tests:
       - {series: 'gpufleet_scope_stale{scope="a"}', values: 0x10 1x5 0x70}
       - {series: 'gpufleet_scope_damaged{scope="a"}', values: 0x80}
       - {series: 'gpufleet_unpublished_events{scope="a"}', values: 0x10 3x5 0x70}
+      - {series: 'gpufleet_undelivered_events{scope="a", subscription="page"}', values: 0x10 3x5 0x70}
       - {series: 'gpufleet_blind_spots{scope="a"}', values: 0x80}
       - {series: 'gpufleet_uncounted_nodes{scope="a"}', values: 0x80}
     promql_expr_test:
@@ -59,6 +60,7 @@ tests:
       - {series: 'gpufleet_scope_damaged{scope="a"}', values: 1x70}
       - {series: 'gpufleet_scope_stale{scope="b"}', values: 1x70}
       - {series: 'gpufleet_unpublished_events{scope="c"}', values: 4x70}
+      - {series: 'gpufleet_undelivered_events{scope="f", subscription="page"}', values: 1x70}
       - {series: 'gpufleet_blind_spots{scope="d"}', values: 1x70}
       - {series: 'gpufleet_uncounted_nodes{scope="d"}', values: 0x70}
       - {series: 'gpufleet_blind_spots{scope="e"}', values: 0x70}
@@ -71,6 +73,7 @@ tests:
           - {labels: '{alertname="GpufleetScopeDamaged", scope="a"}', value: 1}
           - {labels: '{alertname="GpufleetScopeStale", scope="b"}', value: 1}
           - {labels: '{alertname="GpufleetEventsUnpublished", scope="c"}', value: 1}
+          - {labels: '{alertname="GpufleetEventsUndelivered", scope="f"}', value: 1}
           - {labels: '{alertname="GpufleetBlind", scope="d"}', value: 1}
           - {labels: '{alertname="GpufleetBlind", scope="e"}', value: 1}
     alert_rule_test:

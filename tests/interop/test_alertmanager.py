@@ -59,7 +59,7 @@ def test_an_alert_fires_past_the_resolve_timeout_and_a_restart_until_it_is_resol
         gpufleet("sync")
         time.sleep(3 * RESOLVE_TIMEOUT)
         [alert] = firing()
-    [event] = json.loads(gpufleet("events", "--event", "alerts", "-o", "json"))
+    event = json.loads(gpufleet("events", "--event", "alerts", "-o", "json"))
     expected = {"alertname": "cluster.incident", "cluster": "train", "owner": "vision", "severity": "warning"}
     assert (expected | {"alert_id": event["data"]["alert_id"]}).items() <= alert["labels"].items()
     assert node.instance_id in alert["annotations"]["description"]

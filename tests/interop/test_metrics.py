@@ -12,6 +12,7 @@ import pytest
 
 from tests.delivery.manual import ROOT, code_blocks
 from tests.interop.programs import PROMETHEUS, PROMTOOL, eventually, free_address, get_json, run, running
+from tests.support.peers import Peers, in_files
 
 GPUFLEET = (sys.executable, "-m", "gpufleet")
 RULES = ROOT / "examples/prometheus/gpufleet.rules.yml"
@@ -19,11 +20,13 @@ HOSTILE = 'rack "a"\\b\né'
 
 
 @pytest.fixture
-def harness(harness_for, world):
+def harness(harness_for, world, tmp_path):
     world.now = datetime.now(UTC)
     world.add_cluster("aws", "train", 4, labels={"owner": "vision"})
     world.add_cluster("oci", HOSTILE, 2)
-    return harness_for("aws", "oci", interval="2s")
+    with Peers() as peers:
+        chat = peers.subscription("chat", "slack", in_files(tmp_path))
+        yield harness_for("aws", "oci", interval="2s", subscription=[chat])
 
 
 def test_promtool_accepts_the_exported_metrics(harness):

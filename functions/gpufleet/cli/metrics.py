@@ -18,7 +18,7 @@ from gpufleet.store.damage import Damage
 def export(fleet: Fleet, file: Path | None) -> None:
     """Damage is one of the metrics, so unlike other exports these replace the file before it fails."""
     damage = Damage()
-    gauges = read_gauges(fleet.ledger, fleet.config, fleet.now(), damage)
+    gauges = _read(fleet, damage)
     if file is None:
         print(generate_latest(gauges).decode(), end="")
     else:
@@ -39,7 +39,7 @@ class Exporter:
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         try:
-            gauges = read_gauges(self._fleet.ledger, self._fleet.config, self._fleet.now(), Damage())
+            gauges = _read(self._fleet, Damage())
         except StoreError as error:
             say(f"error: metrics: {error}")
             gauges = Gauges()
@@ -65,3 +65,7 @@ def serving(fleet: Fleet, address: str) -> Iterator[Exporter]:
     finally:
         server.shutdown()
         server.server_close()
+
+
+def _read(fleet: Fleet, damage: Damage) -> Gauges:
+    return read_gauges(fleet.ledger, fleet.config, fleet.now(), damage, fleet.engine.courier.waiting)

@@ -56,6 +56,10 @@ class Courier:
                 errors.append(f"subscription {subscriber.subscription.name}: {backlog * bool(left)}{problem}")
         return sent, waiting, errors
 
+    def waiting(self, head: Head) -> dict[str, int]:
+        """How many of the scope's events each subscription that it serves has yet to take."""
+        return {each.subscription.name: each.waiting(head) for each in self._serving(head)}
+
     def give_up(self, head: Head) -> list[str]:
         """Says what was dropped. A stack's cursors are in the store too, so this also serves for them."""
         if not self._config.subscriptions:

@@ -103,14 +103,17 @@ class Outbox:
 
     def taken(self, message: Message) -> int:
         """Returns how many of the events were no repeats."""
-        repeats = 0
         for each in message:
             del self.owed[each.number]
             id = self._alert_ids.get(each.number)
             if self.repeats and each.event.name in RESOLUTIONS:
                 self.kept += [each] * (id in self._open)
-                repeats += id in self.start.told and each.number not in self.failures
-        return len(message) - repeats
+        return sum(not self.is_repeat(each) for each in message)
+
+    def is_repeat(self, each: Unsent) -> bool:
+        """Whether it raised an alert that the target already has."""
+        is_told = each.event.name in RESOLUTIONS and self._alert_ids[each.number] in self.start.told
+        return self.repeats and is_told and each.number not in self.failures
 
     def progress(self) -> Progress:
         # An alert that is neither open nor waiting has been resolved, or a repair has lost it.

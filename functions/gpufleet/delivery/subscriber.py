@@ -130,6 +130,11 @@ class Subscriber:
                 raise StoreError("another sync is still delivering to it")
             time.sleep(_POLL_SECONDS)
 
+    def waiting(self, head: Head) -> int:
+        """How many events are due and not yet taken. Writes nothing."""
+        outbox, _ = self._outbox(_Cursor(self._ledger, self.subscription, head, head.chain.last_event))
+        return sum(not outbox.is_repeat(each) for each in outbox.owed.values())
+
     def _outbox(self, cursor: _Cursor) -> tuple[Outbox, list[str]]:
         head, problems = cursor.head, []
         test = cache(

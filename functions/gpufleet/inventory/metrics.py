@@ -1,7 +1,7 @@
 """Today's state as Prometheus gauges. No series is about one node, so replacing nodes starts none."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 
 from prometheus_client.core import GaugeMetricFamily
@@ -31,6 +31,7 @@ GAUGES = {
     "scope_damaged": (_SCOPE, "1 while the scope needs `gpufleet repair`. It then has no other series."),
     "blind_spots": (_SCOPE, "What the scope's grants do not let gpufleet see."),
     "unpublished_events": (_SCOPE, "Committed events that the bus lacks."),
+    "undelivered_events": (("scope", "subscription"), "Events that `sync` has yet to deliver to a target."),
     "store_readable": ((), "0 while the store cannot be reached."),
     "interval_seconds": ((), "The config's interval."),
     "collected_timestamp_seconds": ((), "When these metrics were read from the store."),
@@ -61,11 +62,22 @@ class Gauges:
             yield family
 
 
-def read_gauges(ledger: Ledger, config: Config, now: datetime, damage: Damage) -> Gauges:
+def read_gauges(
+    ledger: Ledger,
+    config: Config,
+    now: datetime,
+    damage: Damage,
+    waiting: Callable[[Head], Mapping[str, int]],
+) -> Gauges:
+    """`waiting` counts a scope's undelivered events, by subscription."""
     gauges = Gauges()
-    for head, snapshot in read_scopes(ledger, Filter.of({}), damage):
-        if not head.retired:
+    scopes = [each for each in read_scopes(ledger, Filter.of({}), damage) if not each[0].retired]
+    backlogs = dict(damage.each(lambda head: (head.scope, waiting(head)), [head for head, _ in scopes]))
+    for head, snapshot in scopes:
+        if head.scope not in damage.found:
             _add_scope(gauges, head, config, now)
+            for subscription, count in backlogs[head.scope].items():
+                gauges.add("undelivered_events", count, head.scope, subscription)
             for packed in snapshot.values():
                 _add_cluster(gauges, head, packed, now)
     for scope in damage.found:
