@@ -21,6 +21,14 @@ def installer_environment():
 
 
 @pytest.fixture
+def home(tmp_path_factory, monkeypatch):
+    """An empty home folder. No variable moves `yc`'s profiles or the AWS CLI's cache, so this must."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
 def world():
     return World(seed=1)
 

@@ -22,6 +22,9 @@ def sealed(environment: Mapping[str, str]) -> dict[str, str]:
         # The discard port: a call that nobody pointed at a server fails on loopback.
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
         "OCI_CONFIG_FILE": os.devnull,
+        "OCI_CLI_RC_FILE": os.devnull,
+        "OCI_METADATA_BASE_URL": "http://127.0.0.1:9/opc/v2",
+        "YC_METADATA_ADDR": "127.0.0.1:9",
         "CLOUDSDK_CONFIG": os.devnull,
         "NO_GCE_CHECK": "true",
         "GCE_METADATA_HOST": "127.0.0.1:9",

@@ -18,7 +18,7 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture
-def gpufleet(tmp_path, monkeypatch, capsys, world):
+def gpufleet(tmp_path, monkeypatch, capsys, world, home):
     """Runs the command, on the real clock, in the folder where a harness keeps its config."""
     world.now = datetime.now(UTC).replace(microsecond=0) - timedelta(minutes=10)
     monkeypatch.chdir(tmp_path)

@@ -110,9 +110,14 @@ VARIABLES = {
         "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": _NO_KEYS
         | {"AWS_CONTAINER_CREDENTIALS_FULL_URI": "{backplane}"},
     },
-    "gcp": {"GOOGLE_APPLICATION_CREDENTIALS": {}, "GOOGLE_OAUTH_ACCESS_TOKEN": {}, "CLOUDSDK_CONFIG": {}},
-    "oci": {"OCI_CONFIG_FILE": {}},
-    "yandex": {"YC_IAM_TOKEN": {}, "YC_SERVICE_ACCOUNT_KEY_FILE": {}, "GPUFLEET_CONFIG": {}},
+    "gcp": {
+        "GOOGLE_APPLICATION_CREDENTIALS": {},
+        "GOOGLE_OAUTH_ACCESS_TOKEN": {},
+        "CLOUDSDK_CONFIG": {},
+        "CLOUDSDK_AUTH_ACCESS_TOKEN": {},
+    },
+    "oci": {"OCI_CONFIG_FILE": {}, "OCI_CLI_CONFIG_FILE": {}, "OCI_CLI_PROFILE": {}},
+    "yandex": {"YC_IAM_TOKEN": {}, "YC_TOKEN": {}, "YC_SERVICE_ACCOUNT_KEY_FILE": {}, "GPUFLEET_CONFIG": {}},
 }
 NAMED = "NAMED_BY_THE_SOURCE"
 """Stands in `credentials = "env:NAME"`, and so gets each other cloud's kind of secret."""
@@ -120,12 +125,12 @@ KEYS = {
     "aws": ("profile", "role", "organization_role"),
     "gcp": ("workload_identity_provider", "service_account"),
     "oci": ("profile",),
-    "yandex": ("service_account",),
+    "yandex": ("service_account", "profile"),
 }
 
 
 @pytest.fixture
-def everything_said(tmp_path, store, backplane, caplog, capfd, monkeypatch):
+def everything_said(tmp_path, store, backplane, caplog, capfd, monkeypatch, home):
     """Runs commands on the config in `tmp_path`. Returns their codes, and all that left them."""
 
     def run(*commands):

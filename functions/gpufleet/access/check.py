@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from gpufleet.adapter.caller import Caller, Operation
+from gpufleet.adapter.discovery import PartlyDiscovered
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.errors import BusError, StoreError
@@ -85,7 +86,8 @@ def _check_source(engine: Engine, source: Source) -> list[Finding]:
     try:
         scopes = caller.result(caller.start(lambda: engine.sessions.of(source).scopes(caller)))
     except Exception as error:
-        scopes, failures = [], [_Failure(source.label, as_cloud_error(error))]
+        scopes = error.scopes if isinstance(error, PartlyDiscovered) else []
+        failures = [_Failure(source.label, as_cloud_error(error))]
     for tried, errors in run_each(partial(_try_scope, engine, source), scopes):
         answered |= tried.answered
         failures += errors

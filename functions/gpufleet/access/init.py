@@ -21,8 +21,9 @@ _TOP = """\
 # shortfall_tolerance = 0.05
 # owner_labels = ["owner", "team"]
 
-# A source uses its cloud's local credentials, unless it has
+# A source signs in as its cloud's CLI does, unless it has
 # credentials = "secret:NAME" (Secrets Manager), "file:PATH" or "env:NAME".
+# On a VM of OCI, Google or Yandex, "vm" is the VM's own identity.
 """
 
 

@@ -79,7 +79,7 @@ class Session(ABC):
 
     @abstractmethod
     def scopes(self, caller: Caller) -> list[Scope]:
-        """Every scope of the source, or a `CloudError`."""
+        """Every scope of the source, or a `CloudError`. `PartlyDiscovered` brings those that were found."""
 
     @abstractmethod
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader: ...

@@ -3,14 +3,19 @@
 from abc import abstractmethod
 from fnmatch import fnmatchcase
 from hashlib import sha256
+from typing import ClassVar
 
 from pydantic import ValidationInfo, field_validator
 
 from gpufleet.model.scope import Scope
 from gpufleet.support.config_table import ConfigModel, Words, beside_config
 from gpufleet.support.http import checked_url
+from gpufleet.support.pasted import unquoted
 from gpufleet.support.redaction import has_secret_form
 from gpufleet.support.secrets import shown_reference
+
+VM = "vm"
+USE_THE_VM = f'To sign in as this VM, give the source `credentials = "{VM}"`.'
 
 
 def _matches(globs: tuple[str, ...], names: tuple[str | None, ...]) -> bool:
@@ -18,9 +23,12 @@ def _matches(globs: tuple[str, ...], names: tuple[str | None, ...]) -> bool:
 
 
 class Source(ConfigModel):
+    offers_vm_identity: ClassVar[bool] = False
+
     cloud: str
     credentials: str | None = None
-    """`secret:NAME` in Secrets Manager, `file:PATH` or `env:NAME`. Default: the cloud's local convention."""
+    """`secret:NAME` in Secrets Manager, `file:PATH`, `env:NAME`, or `vm` for the VM's own identity
+    (not on AWS, whose default includes it). Default: the login of the cloud's CLI."""
     endpoint: str | None = None
     """One base URL for all of this source's calls."""
     include: Words = ()
@@ -33,16 +41,23 @@ class Source(ConfigModel):
     def _name_a_place(cls, reference: str | None, info: ValidationInfo) -> str | None:
         if reference is None:
             return None
+        if cls.offers_vm_identity and reference.lower() == VM:
+            return VM
         scheme, _, name = (part.strip() for part in reference.partition(":"))
-        scheme = scheme.lower()
+        scheme, name = scheme.lower(), unquoted(name)
         if scheme not in ("file", "env", "secret") or not name or has_secret_form(name):
-            raise ValueError("must say where the credentials are: secret:NAME, file:PATH or env:NAME")
+            vm = f"{VM}, " if cls.offers_vm_identity else ""
+            raise ValueError(f"must say where the credentials are: {vm}secret:NAME, file:PATH or env:NAME")
         return f"file:{beside_config(name, info)}" if scheme == "file" else f"{scheme}:{name}"
 
     @field_validator("endpoint")
     @classmethod
     def _be_safe_for_credentials(cls, url: str | None) -> str | None:
         return url and checked_url(url)
+
+    @property
+    def uses_vm_identity(self) -> bool:
+        return self.credentials == VM
 
     @property
     def fingerprint(self) -> str:
@@ -80,6 +95,6 @@ class Source(ConfigModel):
     def deploy_problems(self) -> list[str]:
         """The lines to change before this source can run on Lambda."""
         if self.credentials and not self.credentials.startswith("secret:"):
-            written = shown_reference(self.credentials)
+            written = VM if self.uses_vm_identity else shown_reference(self.credentials)
             return [f'credentials = "{written}": write "secret:gpufleet/{self.cloud}" instead']
         return []

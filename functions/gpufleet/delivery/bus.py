@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpufleet.errors import BusError
 from gpufleet.model.change_set import PackedEvent
-from gpufleet.support.aws import aws_errors, explain, own_client, region_of
+from gpufleet.support.aws import aws_errors, explain, is_refusal, own_client, region_of
 from gpufleet_schemas.events import EVENT_SOURCE
 
 if TYPE_CHECKING:
@@ -82,10 +82,10 @@ class Bus:
             self._client = self._client or own_client("events", region_of(self.name))
             yield self._client
         except aws_errors() as error:
-            raise BusError(
-                f"{call} on the bus {self.name} failed: {explain(error)}. "
-                f"Check that the bus exists and that events:{call} is allowed."
-            ) from None
+            advice = (
+                f" Check that the bus exists and that events:{call} is allowed." if is_refusal(error) else ""
+            )
+            raise BusError(f"{call} on the bus {self.name} failed: {explain(error)}.{advice}") from None
 
 
 def has_room(batch: Sequence[bytes], event: bytes) -> bool:

@@ -1,23 +1,27 @@
 """boto3 clients for gpufleet's own account: the store, the bus, queues and secrets."""
 
+import re
 import threading
 import time
 from functools import partial
 from typing import Any
 
+from gpufleet.support.certificates import BadCertificate, certificate_error
 from gpufleet.support.deadlines import remaining
 from gpufleet.support.logs import log_call
 from gpufleet.support.redaction import HIDDEN, shown_path
 
+STS_IS_OFF = "RegionDisabledException"
 _creating = threading.Lock()
 # The values in botocore's messages that botocore chose itself, and that no user or server supplied.
 _SAFE_VALUES = ("provider", "cred_var", "env_var", "method_name", "operation_name", "service_name")
 
 
 def own_client(service: str, region: str | None = None) -> Any:
-    """A new client on boto3's credential chain. Its endpoint follows `AWS_ENDPOINT_URL`."""
-    import boto3
+    """A new client with the AWS CLI's identity and region. Its endpoint follows `AWS_ENDPOINT_URL`."""
     from botocore.config import Config
+
+    from gpufleet.support.aws_login import LoginSession
 
     config = Config(
         connect_timeout=5,
@@ -26,8 +30,8 @@ def own_client(service: str, region: str | None = None) -> Any:
         max_pool_connections=32,
     )
     with _creating:
-        session: Any = boto3.Session()
-        client = session.client(service, region_name=region, config=config)
+        session: Any = LoginSession()
+        client = session.create_client(service, region_name=region, config=config)
     client.meta.events.register("provide-client-params", _note_key)
     client.meta.events.register("request-created", _note_start)
     client.meta.events.register_first("needs-retry", partial(_log_attempt, service))
@@ -47,20 +51,31 @@ def aws_errors() -> tuple[type[Exception], ...]:
     return BotoCoreError, ClientError, OSError
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether the service itself answered, so that advice on its resources and grants may apply."""
+    from botocore.exceptions import ClientError
+
+    return isinstance(error, ClientError) and not error.operation_name.startswith("AssumeRole")
+
+
+def bad_certificate(error: Exception) -> BadCertificate | None:
+    from botocore.exceptions import SSLError
+
+    return certificate_error(error, "AWS", "AWS_CA_BUNDLE") if isinstance(error, SSLError) else None
+
+
 def explain(error: Exception) -> str:
     """What boto3 raised, without the profile names, paths and command output that its own text quotes."""
     from botocore import exceptions
 
     if isinstance(error, exceptions.ClientError):
-        found = error.response.get("Error", {})
-        code, status = found.get("Code", ""), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        if not code.isalpha():  # Without a code of AWS's own, the message is the raw body.
-            return f"HTTP {status}"
-        # STS repeats the role that a variable or profile names, and a secret may have been pasted there.
-        is_sign_in = error.operation_name.startswith("AssumeRole")
-        return (
-            f"{error.operation_name}: {code}" if is_sign_in else f"{code}: {found.get('Message')}".rstrip(".")
-        )
+        return _explain_refusal(error)
+    if isinstance(error, exceptions.LoginTokenLoadError):
+        return "the session of `aws login` is missing or damaged; run `aws login`"
+    if isinstance(error, exceptions.SSOTokenLoadError | exceptions.TokenRetrievalError):
+        return "the single sign-on session is missing or has ended; run `aws sso login`"
+    if refused := bad_certificate(error):
+        return f"{refused.cause}. {refused.advice}".rstrip(".")
     if isinstance(error, TimeoutError) or not remaining():
         return "no answer came before the deadline"
     if isinstance(error, exceptions.ProfileNotFound):
@@ -75,6 +90,20 @@ def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{shown_path(error.filename)}: {error.strerror}"
     return type(error).__name__
+
+
+def _explain_refusal(error: Any) -> str:
+    found = error.response.get("Error", {})
+    code, message = found.get("Code", ""), found.get("Message")
+    if not code.isalpha():  # Without a code of AWS's own, the message is the raw body.
+        return f"HTTP {error.response.get('ResponseMetadata', {}).get('HTTPStatusCode')}"
+    if code == STS_IS_OFF:
+        return f"{code}: STS is switched off in this region; activate it under IAM's account settings"
+    if is_refusal(error):
+        return f"{code}: {message}".rstrip(".")
+    # STS repeats the role that a variable or profile names, and a secret may have been pasted there.
+    is_about_mfa = re.search("MultiFactorAuthentication|tokenCode", str(message))
+    return f"{error.operation_name}: {code}" + (" (the MFA code was refused)" if is_about_mfa else "")
 
 
 def _note_key(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:

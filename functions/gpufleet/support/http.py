@@ -6,6 +6,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from gpufleet.support.certificates import certificate_error, first_set
 from gpufleet.support.failures import Unavailable
 
 _CONNECTIONS = 64
@@ -38,7 +39,8 @@ class Response(NamedTuple):
 class Http:
     """Makes one attempt, and follows no redirect, since that would send credentials where nobody chose."""
 
-    def __init__(self) -> None:
+    def __init__(self, authorities: tuple[str, str] | None = None) -> None:
+        """`authorities` is a vendor's own setting for whom to trust: its name, and the file that it names."""
         import requests
 
         self._session = requests.Session()
@@ -46,7 +48,9 @@ class Http:
         self._session.auth = lambda request: request
         # Google compresses a reply only for a user agent that names gzip.
         self._session.headers["User-Agent"] = "gpufleet (gzip)"
-        self._session.verify = os.environ.get("SSL_CERT_FILE") or True
+        variable = first_set("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+        self._trust_setting, bundle = authorities or (variable, os.environ.get(variable))
+        self._session.verify = bundle or True
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
 
@@ -59,11 +63,12 @@ class Http:
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
         peer: str | None = None,
+        advice: str | None = None,
     ) -> Response:
         """Raises `Unavailable` if no answer comes. That names the host, or `peer` if the URL is a secret."""
         parts = urlsplit(url)
-        # Plain HTTP to loopback carries credentials in the clear, so no proxy may see it.
-        direct = {"http": "", "all": ""} if parts.scheme == "http" and _is_loopback(parts.hostname) else None
+        # Plain HTTP goes to loopback or a metadata service with credentials in the clear, past any proxy.
+        direct = {"http": "", "all": ""} if parts.scheme == "http" else None
         try:
             reply = self._session.request(
                 method,
@@ -77,7 +82,9 @@ class Http:
                 allow_redirects=False,
             )
         except (OSError, ValueError) as error:
-            raise Unavailable(f"no answer from {peer or parts.netloc} ({type(error).__name__})") from None
+            peer = peer or parts.netloc
+            silence = Unavailable(f"no answer from {peer} ({type(error).__name__})", advice=advice)
+            raise certificate_error(error, peer, self._trust_setting) or silence from None
         return Response(reply.status_code, reply.headers, reply.content)
 
 

@@ -14,6 +14,7 @@ from pathlib import PurePosixPath
 from pydantic import field_validator
 
 from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.discovery import PartlyDiscovered
 from gpufleet.adapter.interface import Session
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
@@ -43,6 +44,8 @@ class Discovery(Versioned):
     """The source's own, which tell after an edit whether a scope was left out or has dropped out."""
     replaces: Names | None = None
     """The fingerprints that the source may have had before it was edited."""
+    is_partial: bool = False
+    """Some place could not be searched, so the next sync searches again."""
 
     @field_validator("scopes", "dropped")
     @classmethod
@@ -77,7 +80,9 @@ class Sessions:
         self._lock = threading.Lock()
 
     def of(self, source: Source) -> Session:
-        secret = read_secret(source.credentials) if source.credentials else None
+        secret = (
+            read_secret(source.credentials) if source.credentials and not source.uses_vm_identity else None
+        )
         key = source.fingerprint
         with self._lock:
             if key not in self._sessions or self._sessions[key][0] != secret:
@@ -96,18 +101,25 @@ def dropped_error(scope: Scope) -> CloudError:
 def discover(
     ledger: Ledger, sessions: Sessions, source: Source, configured: Sequence[Source], now: datetime
 ) -> tuple[list[Target], CloudError | None]:
-    """The source's scopes; if they cannot be found, the last known ones and the reason."""
+    """The source's scopes; if they cannot all be found, the last known ones too, and the reason."""
     key = discovery_key(source.cloud, source.fingerprint)
     known = _load(ledger, key)
-    if known and source.discovers and timedelta(0) <= now - known.time < DISCOVERY_INTERVAL:
+    is_whole = known and source.discovers and not known.is_partial
+    if known and is_whole and timedelta(0) <= now - known.time < DISCOVERY_INTERVAL:
         return _targets([known], source), None
     is_new = known is None or known.replaces is None
     # Guard: an edited source remembers its scopes.
     earlier = _before_edits(ledger, source, configured) if is_new else {}
+    last_known = _targets([known] if known else earlier.values(), source, is_guess=known is None)
+    partly = None
     try:
         scopes = _scopes(sessions, source)
+    except PartlyDiscovered as error:
+        # A scope that is missing may be in a place that refused, so it stays, and its own sync tells.
+        kept = (each.scope for each in last_known if not each.dropped)
+        scopes, partly = set(map(str, (*error.scopes, *kept))), error
     except CloudError as error:
-        return _targets([known] if known else earlier.values(), source, is_guess=known is None), error
+        return last_known, error
 
     if known:
         missing = {*known.scopes, *known.dropped} - scopes
@@ -123,10 +135,11 @@ def discover(
         include=source.include,
         exclude=source.exclude,
         replaces=tuple(earlier) if is_new else known and known.replaces,
+        is_partial=partly is not None,
     )
     if source.discovers or not known or found != known.model_copy(update={"time": now}):
         ledger.objects.put(key, found.model_dump_json().encode())
-    return _targets([found], source), None
+    return _targets([found], source), partly
 
 
 def merge(targets: list[Target]) -> list[Target]:

@@ -39,6 +39,10 @@ class Identities:
         """What every role demands."""
         self.untrusting: set[str] = set()
         """Accounts whose roles refuse to be assumed."""
+        self.mfa_code: str | None = None
+        """What every role demands."""
+        self.regions_off: set[str] = set()
+        """Those in which STS has been deactivated."""
         self.role_lifetime = timedelta(hours=1)
         self.assumed: list[str] = []
         self._serials = count(1)
@@ -63,6 +67,8 @@ class Identities:
 
     def answer(self, call: str, caller: Caller, params: dict[str, str]) -> Reply:
         if call == "AssumeRole":
+            if caller.region in self.regions_off:
+                raise refuse(call, "RegionDisabledException", "STS is not activated in this region")
             result = f"<Credentials>{self._assume(params)}</Credentials>"
         else:
             arn = f"arn:aws:iam::{caller.account}:user/simulated"
@@ -75,6 +81,8 @@ class Identities:
         account = role.split(":")[4]
         if account in self.untrusting or self.external_id not in (None, params.get("ExternalId")):
             raise refuse("AssumeRole", "AccessDeniedException", f"Not authorized to assume {role}")
+        if self.mfa_code not in (None, params.get("TokenCode")):
+            raise refuse("AssumeRole", "AccessDeniedException", "MultiFactorAuthentication failed")
         self.assumed.append(role)
         key = self.issue(account, temporary=True)
         return _elements(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ from gpufleet_sim.http import HttpServer, Interrupt, Reply, Request
 from gpufleet_sim.oci import clusters, machines
 from gpufleet_sim.oci.clusters import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, TENANCY, Json, id_of, kind_of
 from gpufleet_sim.oci.machines import Machine
-from gpufleet_sim.oci.signatures import ApiKey, is_signed, usual_key
+from gpufleet_sim.oci.signatures import ApiKey, SessionKey, is_signed, usual_key
 from gpufleet_sim.server import SimCloud
 from gpufleet_sim.weather import Refusal
 from gpufleet_sim.world import Habits, SimCluster, World
@@ -78,7 +79,7 @@ class OciServer(HttpServer, SimCloud):
         super().__init__()
         self.world = world
         self.key = usual_key()
-        self.sessions: dict[str, ApiKey] = {}
+        self.sessions: dict[str, ApiKey | SessionKey] = {}
         """Session tokens, with the key of each."""
         self.compartments: dict[str, Json] = {}
         """Besides the world's, which are directly under the root."""
@@ -116,7 +117,20 @@ class OciServer(HttpServer, SimCloud):
         status, code, message = _REFUSALS[kind]
         return Reply({"code": code, "message": message}, status)
 
+    def _federate(self, request: Request) -> Reply:
+        """Trades an instance's certificate for a session token."""
+        import jwt
+
+        if f'keyId="{TENANCY}/fed-x509/' not in request.headers.get("Authorization", ""):
+            return self.refusal("unauthenticated", request.path)
+        claims = {"jti": str(len(self.sessions)), "iat": int(time.time()), "exp": int(time.time()) + 1200}
+        token = jwt.encode(claims, TENANCY * 2)
+        self.sessions[token] = SessionKey(json.loads(request.body)["publicKey"])
+        return Reply({"token": token})
+
     def answer(self, request: Request) -> Reply:
+        if request.path == "/v1/x509":
+            return self._federate(request)
         parts = request.path.removeprefix("/20160918/").rstrip("/").split("/")
         id = parts[1] if len(parts) > 1 else None
         call = _CALLS.get("/".join([parts[0], "*", *parts[2:]]) if id else parts[0])

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import cache
 from hashlib import md5
+from typing import Any
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
@@ -16,6 +17,13 @@ from gpufleet_sim.world import CANARY
 
 _MUST_BE_SIGNED = {"date", "(request-target)", "host"}
 _CLOCK_SKEW = timedelta(minutes=5)
+
+
+class SessionKey:
+    """The public half of a key that a client made for itself."""
+
+    def __init__(self, encoded: str) -> None:
+        self.public: Any = serialization.load_der_public_key(b64decode(encoded))
 
 
 class ApiKey:
@@ -40,7 +48,7 @@ def usual_key() -> ApiKey:
     return ApiKey()
 
 
-def is_signed(request: Request, keys: dict[str, ApiKey]) -> bool:
+def is_signed(request: Request, keys: dict[str, ApiKey | SessionKey]) -> bool:
     """Whether the request is recent, and signed by the key that its key id names."""
     fields = dict(re.findall(r'(\w+)="([^"]*)"', request.headers.get("Authorization", "")))
     key, names = keys.get(fields.get("keyId", "")), fields.get("headers", "").split()

@@ -66,7 +66,10 @@ def test_a_failed_exchange_follows_the_shared_retry_policy(google, watch, key, f
     ("secret", "cause"),
     [
         (json.dumps(USER), "`type` is not service_account"),
-        ('{"type": "service_account", "private_key": "' + CANARY, "not a valid JSON"),
+        (
+            '{"type": "service_account", "private_key": "' + CANARY,
+            r"not valid JSON \(unterminated string.* line 1, column 44",
+        ),
         (json.dumps({"type": "service_account", "private_key": CANARY}), "incomplete or damaged"),
         (f"-----BEGIN PRIVATE KEY-----\n{CANARY}", r"service account key \(JSON\) or an access token"),
     ],

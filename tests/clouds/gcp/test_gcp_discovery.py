@@ -1,5 +1,6 @@
 import pytest
 
+from gpufleet.adapter.discovery import PartlyDiscovered
 from gpufleet.support.failures import Denied
 from gpufleet_sim.gcp.server import ORGANIZATION
 from gpufleet_sim.http import Reply
@@ -57,8 +58,35 @@ def test_an_api_disabled_in_the_callers_own_project_fails_discovery(google, disc
         discover(folders="1")
 
 
-@pytest.mark.parametrize("call", ["ListProjects", "ListFolders", "ListLocations"])
-def test_a_partial_discovery_is_an_error(google, discover, call):
+@pytest.mark.parametrize(("call", "found"), [("ListProjects", 1), ("ListFolders", 2), ("ListLocations", 1)])
+def test_a_partial_discovery_is_an_error(google, discover, call, found):
     google.weather.inject("denied", call, skip=1, times=1)
-    with pytest.raises(Denied, match=rf"{call}.*Grant `\w+\.\w+\.list`"):
+    with pytest.raises(PartlyDiscovered, match=rf"{call}: denied.*Grant `\w+\.\w+\.list`") as raised:
         discover(folders="1")
+    assert len(raised.value.scopes) == found
+
+
+def test_a_project_that_refuses_is_reported_and_the_others_are_synced(harness_for, world):
+    for project in ("payroll", "training"):
+        world.add_cluster("gcp", project, 1, account=project)
+    harness = harness_for("gcp")
+    harness.configure({"projects": None, "regions": None, "organizations": [ORGANIZATION]})
+    closed, answer = {"payroll"}, harness.server.answer
+    error = {"message": "Prohibited.", "details": [{"reason": "SECURITY_POLICY_VIOLATED"}]}
+    harness.server.answer = lambda request: (
+        Reply({"error": error}, 403) if closed & set(request.path.split("/")) else answer(request)
+    )
+
+    def errors(minutes=5):
+        return {result.scope.split()[0]: " ".join(result.errors) for result in harness.sync_all(minutes)}
+
+    for _ in range(2):
+        found = errors()
+        assert found.keys() == {"gcp", "gcp/training/us-central1"} and not found["gcp/training/us-central1"]
+        assert "cannot search payroll" in found["gcp"] and "service perimeter" in found["gcp"]
+    assert {"ListClusters"} <= {each.call for each in harness.fleet.check() if each.result == "ok"}
+    closed.clear()
+    assert errors() == {"gcp/payroll/us-central1": "", "gcp/training/us-central1": ""}
+    closed.add("payroll")
+    assert "service perimeter" in errors(minutes=61)["gcp/payroll/us-central1"]
+    assert len(harness.fleet.nodes()) == 2

@@ -18,8 +18,6 @@ def source(**keys):
     ("keys", "message"),
     [
         ({"regions": "us-central1-a"}, "is a zone, not a region; did you mean 'us-central1'"),
-        ({"regions": "us-centrl1"}, "did you mean 'us-central1'"),
-        ({"regions": "europ-west4"}, "did you mean 'europe-west4'"),
         ({"regions": "us-east-1"}, "did you mean 'us-east1'"),
         ({"regions": "iowa"}, "one reads us-central1"),
         ({"projects": "My Project"}, "not a project id"),

@@ -22,7 +22,6 @@ from tests.clouds.oci.watching import COMPARTMENT, source_of
         ({"compartments": ["training"]}, "starts with ocid1.compartment."),
         ({"compartments": ["ocid1.compartment.oc1..a/../b"]}, "not the OCID"),
         ({"compartments": ["ocid1.user.oc1..aaaa"]}, "not the OCID"),
-        ({"regions": ["us-ashbrun-1"]}, "did you mean 'us-ashburn-1'"),
         ({"regions": ["us-ashburn"]}, "did you mean 'us-ashburn-1'"),
         ({"regions": ["iad"]}, "did you mean 'us-ashburn-1'"),
         ({"regions": ["us-east-1"]}, "not an OCI region"),
@@ -47,7 +46,7 @@ def test_a_mistake_is_named(keys, message):
 
 
 def test_every_region_of_the_sdk_and_a_newer_one_are_accepted_in_any_case():
-    regions = (*REGIONS, "us-abilene-1", "us-phoenix-2")
+    regions = (*REGIONS, "us-abilene-1", "us-phoenix-2", "ap-kulim-1", "eu-turku-1")
     assert source_of(regions=[region.upper() for region in regions]).regions == regions
 
 

@@ -11,7 +11,7 @@ NOTHING_KNOWN = SimpleNamespace(group=lambda id: None)
 
 
 @pytest.fixture
-def server(world):
+def server(world, home):
     with simulate("yandex", world) as running:
         yield running
 

@@ -126,7 +126,7 @@ def test_no_credentials_is_an_error_that_names_the_variables(server, connect, re
         (json.dumps({"type": "service_account", "private_key": CANARY}), "a Google Cloud credential"),
         (f"[DEFAULT]\nuser=ocid1.user.oc1..{CANARY}", "an OCI key"),
         (f"-----BEGIN PRIVATE KEY-----\n{CANARY}", "a bare private key"),
-        (f'{{"id": "aje1", "private_key": "{CANARY}', "JSON that is broken"),
+        (json.dumps({"id": "aje1", "private_key": CANARY}), "JSON that lacks one of"),
         (json.dumps({"id": "a", "service_account_id": "b", "private_key": CANARY}), "not an RSA private key"),
         (f"t1.{CANARY}\nx-other: header", "neither a key nor an IAM token"),
     ],

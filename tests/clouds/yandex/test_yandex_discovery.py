@@ -1,6 +1,7 @@
 import pytest
 
 from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.discovery import PartlyDiscovered
 from gpufleet.support.failures import Denied
 from gpufleet_sim.yandex.server import CLOUD_ID, CloudResource
 
@@ -41,9 +42,12 @@ def test_discovery_works_in_kazakhstan(server, discover):
     assert discover(installation="KZ", organization="bpf2") == ["b1glab1", "b1glab2"]
 
 
-def test_one_unreadable_cloud_fails_the_whole_discovery(server, discover):
+def test_one_unreadable_cloud_is_an_error_that_brings_the_others_folders(server, discover):
     server.weather.inject("denied", "FolderService.List", skip=1)
-    with pytest.raises(Denied, match=r"resource-manager\.auditor"):
+    with pytest.raises(PartlyDiscovered, match=r"cannot search b1g.*resource-manager\.auditor") as raised:
+        discover(discover=True)
+    assert [scope.account for scope in raised.value.scopes] in ([USUAL], ["b1glab1", "b1glab2"])
+    with pytest.raises(Denied):
         discover(discover=True)
 
 

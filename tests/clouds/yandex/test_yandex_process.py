@@ -7,19 +7,17 @@ import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
 from importlib.resources import files
-from ipaddress import ip_address
 from pathlib import Path
 
 import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from yandex.cloud.compute.v1 import gpu_cluster_service_pb2, gpu_cluster_service_pb2_grpc
 
+from gpufleet.adapter.caller import Caller
+from gpufleet.model.scope import Scope
 from gpufleet.support.failures import Unavailable
+from tests.support.certificates import self_signed
 
 LIST_CLUSTERS = """
 import json, sys
@@ -45,21 +43,8 @@ def python(*arguments, input="", **variables):
 @pytest.fixture
 def tls_server(tmp_path):
     """Names its one cluster after the authorization that it was sent."""
-    key, name, now = (
-        ec.generate_private_key(ec.SECP256R1()),
-        x509.Name.from_rfc4514_string("CN=test"),
-        datetime.now(UTC),
-    )
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), critical=False)
-        .sign(key, hashes.SHA256())
-        .public_bytes(serialization.Encoding.PEM)
-    )
+    certificate, pem = self_signed()
     (tmp_path / "root.pem").write_bytes(certificate)
-    pem = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
 
     class Service(gpu_cluster_service_pb2_grpc.GpuClusterServiceServicer):
         def List(self, request, context):
@@ -99,9 +84,19 @@ def test_an_https_endpoint_is_read_over_tls(tls_server, tmp_path):
     assert seen["names"] == ["Bearer t1.a.b"]
 
 
-def test_a_certificate_that_is_not_trusted_is_refused(tls_server, connect, read):
-    with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+def test_a_certificate_is_refused_until_the_variable_names_its_authority(
+    tls_server, connect, read, monkeypatch, tmp_path
+):
+    for variable in ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "SSL_CERT_FILE"):
+        monkeypatch.delenv(variable, raising=False)
+    with pytest.raises(Unavailable, match=r"not trusted\. Set SSL_CERT_FILE"):
         read(connect("t1.a.b", endpoint=tls_server))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "typo.pem"))
+    with pytest.raises(Unavailable, match="SSL_CERT_FILE does not name"):
+        read(connect("t1.a.b", endpoint=tls_server))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "root.pem"))
+    reader = connect("t1.a.b", endpoint=tls_server).reader(Scope("yandex", "b1g1"), Caller(5), None)
+    assert len(reader.list_clusters()) == 1
 
 
 def test_the_vendors_own_client_reads_the_simulator(world, server, tmp_path):

@@ -69,7 +69,7 @@ def test_lambda_needs_a_secret_or_keyless_access():
     assert source(service_account="aje1").deploy_problems() == []
 
 
-def test_detection_follows_the_environment(monkeypatch):
+def test_detection_follows_the_environment(monkeypatch, home):
     assert CLOUD.detect() is None
     monkeypatch.setenv("YC_IAM_TOKEN", "t1.a.b")
     assert CLOUD.detect() == {"cloud": "yandex", "discover": True}

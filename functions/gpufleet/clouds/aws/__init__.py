@@ -17,9 +17,10 @@ from gpufleet.support.aws import aws_errors, explain
 from gpufleet.support.redaction import shown
 from gpufleet_schemas import Cluster, Node
 
+# These come before AWS_PROFILE, but would lose to a `profile` in the config.
+_BEFORE_THE_PROFILE = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE")
 _CREDENTIAL_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    *_BEFORE_THE_PROFILE,
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
@@ -46,9 +47,9 @@ class Aws(Cloud[AwsSource]):
         return AwsSession(source, secret)
 
     def detect(self) -> dict[str, Any] | None:
-        import botocore.session
+        from gpufleet.support.aws_login import LoginSession
 
-        session = botocore.session.Session()
+        session = LoginSession()
         try:
             profiles = session.full_config["profiles"]
         except aws_errors() as error:
@@ -62,6 +63,8 @@ class Aws(Cloud[AwsSource]):
             or profiles.get(profile or "default", {}).get("region")
         )
         table = {"cloud": self.name, "regions": [shown(region or "all")]}
+        if any(map(os.environ.get, _BEFORE_THE_PROFILE)):
+            return table
         # A profile that does not exist may be a pasted secret. Left out, it still fails the sync.
         if profile and (profile in profiles or shown(profile) == profile):
             return table | {"profile": profile}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import botocore.session
+import botocore
 from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import Credentials
@@ -17,7 +17,8 @@ from botocore.parsers import ResponseParserError
 from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Caller, Operation
 from gpufleet.clouds.aws import permissions
 from gpufleet.clouds.aws.source import ALWAYS_ENABLED, AwsSource
-from gpufleet.support.aws import explain
+from gpufleet.support.aws import STS_IS_OFF, bad_certificate, explain, is_refusal
+from gpufleet.support.aws_login import LoginSession, NoMfaCode
 from gpufleet.support.failures import (
     BadCredentials,
     CloudError,
@@ -56,7 +57,13 @@ class ClosedRegion(Denied):
     """HyperPod is not offered in the region, or the account may not use it. This proves no absence."""
 
 
-class SdkSession(botocore.session.Session):
+class StsIsOff(Denied):
+    """The account has deactivated STS in the region that was asked."""
+
+    default_advice = "Activate the region under IAM's account settings, in the role's account."
+
+
+class SdkSession(LoginSession):
     """Sends every client to the source's endpoint, even those that a profile makes to assume its role."""
 
     def __init__(self, source: AwsSource) -> None:
@@ -95,7 +102,8 @@ class Api:
             exceptions.HTTPClientError,
             exceptions.IncompleteReadError,
         ) as error:
-            raise Unavailable(f"no answer from {service} in {region} ({type(error).__name__})") from None
+            silence = Unavailable(f"no answer from {service} in {region} ({type(error).__name__})")
+            raise bad_certificate(error) or silence from None
         except (exceptions.ProfileNotFound, exceptions.ConfigParseError) as error:
             raise unusable_profile(error) from None
         except (ResponseParserError, KeyError):
@@ -189,21 +197,22 @@ class SageMaker:
         )
 
 
-def unusable_profile(error: Exception) -> BadCredentials:
+def unusable_profile(error: Exception) -> CloudError:
     """The error for what botocore raised while it read a profile or ran a credential provider."""
+    if refused := bad_certificate(error):
+        return refused
     if isinstance(error, exceptions.ProfileNotFound):
         why = f"the profile {shown(error.kwargs['profile'])} does not exist"
-    elif isinstance(error, exceptions.ClientError):
-        # The message may repeat whatever was written in place of the role's ARN.
+    elif isinstance(error, exceptions.ClientError) and is_refusal(error):
+        # The message may repeat whatever was written in the profile.
         why = f"{error.operation_name} failed ({explain(error).partition(':')[0]})"
     else:
         why = explain(error)
         why += f" ({type(error).__name__})" if HIDDEN in why else ""
-    return BadCredentials(
-        f"cannot load AWS credentials: {why}",
-        advice="Check the profile with `aws sts get-caller-identity`; "
-        "if it uses single sign-on, run `aws sso login`.",
-    )
+    advice = "Check the profile with `aws sts get-caller-identity`."
+    if isinstance(error, NoMfaCode):
+        why, _, advice = f"{why}.".partition(". ")
+    return BadCredentials(f"cannot load AWS credentials: {why}", advice=advice)
 
 
 def _sign_with_given_keys(params: Json, context: Json, **_: Any) -> None:
@@ -228,7 +237,9 @@ def _take_json_as_it_is(response_dict: Json, customized_response_dict: Json, **_
 def _sort_refusal(error: exceptions.ClientError, region: str, params: Json) -> CloudError:
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     cause = explain(error).rstrip(": ")
-    code, _, message = cause.partition(": ")
+    code, _, message = cause.removeprefix("AssumeRole: ").partition(": ")
+    if code == STS_IS_OFF:
+        return StsIsOff(f"STS is switched off in {region}")
     if code in _THROTTLED or status == 429:
         return Throttled(cause)
     if closed := _closed_region(code, message, region, error.operation_name):
@@ -237,7 +248,7 @@ def _sort_refusal(error: exceptions.ClientError, region: str, params: Json) -> C
         # The message of a signature error repeats the request's headers.
         return BadCredentials(
             f"AWS refused the credentials ({code})",
-            advice="Renew them (`aws sso login`, or new keys), and check this machine's clock.",
+            advice="Renew them (`aws login`, `aws sso login` or new keys), and check this machine's clock.",
         )
     if code.startswith("AccessDenied"):
         return Denied(cause)

@@ -1,8 +1,9 @@
 """Finds a source's keys, and knows which of them sign for which account."""
 
-import json
+import re
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,20 @@ from botocore.credentials import Credentials
 from botocore.parsers import ResponseParserError
 
 from gpufleet.adapter.caller import Caller, Operation
-from gpufleet.clouds.aws.api import Api, Json, SdkSession, unusable_profile
+from gpufleet.clouds.aws.api import Api, Json, SdkSession, StsIsOff, unusable_profile
 from gpufleet.clouds.aws.permissions import ASSUME_ROLE, GET_CALLER_IDENTITY
 from gpufleet.clouds.aws.source import AwsSource
 from gpufleet.support.aws import aws_errors
-from gpufleet.support.failures import BadCredentials, Denied, Malformed
+from gpufleet.support.failures import BadCredentials, Denied, Malformed, Unavailable
+from gpufleet.support.pasted import json_object, unwrapped
 from gpufleet.support.redaction import never_show, redact, shown
 from gpufleet.support.secrets import shown_reference
 from gpufleet.support.tokens import TokenCache
 
 # This is the longest that a role may last when another role assumes it.
 _ROLE_SECONDS = 3600
+# No account can switch STS off here, and the keys that it issues work in every region.
+_STS_ALWAYS_ON = {"aws": "us-east-1"}
 # Credential providers let through whatever a bad file, URL, reply or helper's output makes them raise.
 _PROVIDER_ERRORS: tuple[type[Exception], ...] = (
     *aws_errors(),
@@ -94,6 +98,8 @@ class Auth:
             params["ExternalId"] = self._source.external_id
         try:
             given = self._sts(ASSUME_ROLE, "Credentials", self.own_keys(), caller, params)
+        except StsIsOff:
+            raise
         except Denied as error:
             error.advice = redact(
                 f"Check that {role} exists and trusts the caller, and `external_id`; "
@@ -104,13 +110,22 @@ class Auth:
         return keys, given["Expiration"].timestamp() - time.time()
 
     def _sts(self, operation: Operation, field: str, keys: Credentials, caller: Caller, params: Json) -> Any:
-        def request() -> Any:
-            reply = self.api.send(operation, self._source.home_region, keys, params)
+        def request(region: str) -> Any:
+            reply = self.api.send(operation, region, keys, params)
             if not reply.get(field):
                 raise Malformed(f"the reply has no {field}")
             return reply[field]
 
-        return caller.call(operation, request)
+        def here_or_elsewhere() -> Any:
+            try:
+                return request(self._source.home_region)
+            except StsIsOff:
+                if elsewhere := _STS_ALWAYS_ON.get(self._source.partition):
+                    with suppress(Denied, Unavailable):  # A policy or a firewall may close that region.
+                        return request(elsewhere)
+                raise
+
+        return caller.call(operation, here_or_elsewhere)
 
     def _drop(self, refused: Credentials) -> None:
         """Makes the next request find new keys."""
@@ -137,7 +152,8 @@ class Auth:
                 f"no AWS credentials were found {where}",
                 advice="Set AWS_PROFILE or AWS_ACCESS_KEY_ID, or this source's `profile` or `credentials`.",
             )
-        return provider
+        found: Credentials = provider
+        return found
 
 
 def _keys(key_id: str, secret: str, token: str | None) -> Credentials:
@@ -145,16 +161,20 @@ def _keys(key_id: str, secret: str, token: str | None) -> Credentials:
 
 
 def _keys_in(secret: str, source: AwsSource) -> Credentials:
-    """Access keys as the AWS CLI prints them, or under the names of its credentials file."""
+    """Access keys as the AWS CLI prints them: JSON, `export` lines, or one profile of a credentials file."""
+    origin = shown_reference(source.credentials) if source.credentials else "the secret"
+    text = unwrapped(secret)
+    lines = re.findall(r"""(?im)\b(aws_\w+) *= *["']?([^\s"']+)""", text)
+    found = json_object(text, origin) if text.startswith("{") else dict(lines)
+    if not text.startswith("{") and len(found) < len(lines):
+        raise BadCredentials(f"{origin} holds several profiles", advice="Keep one, or use `profile` instead.")
     try:
-        found = json.loads(secret)
         found = found.get("AccessKey") or found.get("Credentials") or found
         fields = {key.lower().replace("_", "").removeprefix("aws"): value for key, value in found.items()}
         key_id, key = fields["accesskeyid"].strip(), fields["secretaccesskey"].strip()
         return _keys(key_id, key, fields.get("sessiontoken"))
-    except (ValueError, KeyError, AttributeError):
-        origin = shown_reference(source.credentials) if source.credentials else "the secret"
+    except (KeyError, AttributeError):
         raise BadCredentials(
             f"{origin} does not hold AWS access keys",
-            advice='It must be JSON: {"AccessKeyId": "...", "SecretAccessKey": "..."}.',
+            advice='Give JSON such as {"AccessKeyId": "...", "SecretAccessKey": "..."}.',
         ) from None

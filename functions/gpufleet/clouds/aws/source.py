@@ -20,7 +20,9 @@ _OPT_IN = ("eu-south-2", "ap-south-2", "ap-southeast-3", "ap-southeast-4")
 HYPERPOD_REGIONS = ALWAYS_ENABLED + _OPT_IN
 
 # Regions are checked by their form, so that one newer than this list can be named.
-_REGION = re.compile(r"([a-z]{2}|us-gov|eusc-[a-z]{2})-(central|(north|south)(east|west)?|east|west)-[1-9]")
+_REGION = re.compile(
+    r"([a-z]{2}|us-gov|eusc-[a-z]{2})-(central|(north|south)(east|west)?|east|west)-[1-9]\d?"
+)
 _PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov", "eusc-": "aws-eusc"}
 _ROLE_NAME = re.compile(r"[\w+=,.@-]+(/[\w+=,.@-]+)*", re.ASCII)
 _ROLE_ARN = re.compile(rf"arn:aws[a-z-]*:iam::(\d{{12}}):role/{_ROLE_NAME.pattern}", re.ASCII)
@@ -48,7 +50,7 @@ class AwsSource(Source):
     regions: Words
     """The regions to read, or "all" for each of HyperPod's regions that an account can use."""
     profile: str | None = None
-    """A profile in `~/.aws`. Default: boto3's credential chain."""
+    """A profile in `~/.aws`. Default: the identity that the AWS CLI uses."""
     accounts: Words = ()
     """12-digit account ids. Default: the account of the credentials, or of `role`."""
     organization: bool = False

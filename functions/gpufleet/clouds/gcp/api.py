@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 from gpufleet.adapter.caller import Caller, Operation
+from gpufleet.clouds.gcp import gcloud
 from gpufleet.clouds.gcp import permissions as may
 from gpufleet.clouds.gcp.auth import Tokens
 from gpufleet.clouds.gcp.normalize import Json
 from gpufleet.clouds.gcp.normalize.nodes import Slot, Vm, to_slot, to_vm
-from gpufleet.clouds.gcp.source import GcpSource
+from gpufleet.clouds.gcp.source import GcpSource, region_hint
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import (
     BadCredentials,
@@ -44,6 +45,15 @@ _ENVELOPE = {"nextPageToken", "unreachable", "warning", "kind", "id", "selfLink"
 _INCOMPLETE = ("UNREACHABLE", "PARTIAL_SUCCESS")
 _RATE_LIMITED = {"rateLimitExceeded", "userRateLimitExceeded", "RATE_LIMIT_EXCEEDED"}
 _DISABLED = {"SERVICE_DISABLED", "accessNotConfigured"}
+# These refusals are not for want of a grant on the project that is read.
+_ADVICE = {
+    "USER_PROJECT_DENIED": "Grant `serviceusage.services.use` on the credentials' quota project, "
+    "or choose another with `gcloud auth application-default set-quota-project`.",
+    "SECURITY_POLICY_VIOLATED": "Let this identity through the project's service perimeter.",
+    "BILLING_DISABLED": "Enable billing for the project.",
+    "CONSUMER_SUSPENDED": "Have the suspended project reinstated.",
+    "ACCESS_TOKEN_SCOPE_INSUFFICIENT": "Give the VM or the token the `cloud-platform` access scope.",
+}
 
 
 class NotFound(Denied):
@@ -62,7 +72,8 @@ class Transport:
 
     def __init__(self, source: GcpSource, secret: str | None) -> None:
         self._endpoint = source.endpoint
-        self._http = Http()
+        bundle = gcloud.setting("core", "custom_ca_certs_file")
+        self._http = Http(("gcloud's core/custom_ca_certs_file", bundle) if bundle else None)
         self._tokens = Tokens(source, secret, self._exchange)
 
     def get(self, url: str, caller: Caller) -> Json:
@@ -119,7 +130,12 @@ class Api:
 
     def clusters(self, scope: Scope) -> list[Json]:
         url = f"{_DIRECTOR}/v1/{_location(scope)}/clusters"
-        return self._list(may.LIST_CLUSTERS, url, "clusters", dict, pageSize="1000")
+        try:
+            return self._list(may.LIST_CLUSTERS, url, "clusters", dict, pageSize="1000")
+        except (Denied, Malformed) as error:
+            if hint := region_hint(str(scope.region)):
+                error.advice = f"The region may be mistyped; {hint} Otherwise: {error.advice}"
+            raise
 
     def operations(self, scope: Scope) -> list[Json]:
         url = f"{_DIRECTOR}/v1/{_location(scope)}/operations"
@@ -210,12 +226,9 @@ def _error_of(response: Response) -> CloudError:
         return Throttled(cause)
     if reasons & _DISABLED:
         return _disabled(cause, notes)
-    if "USER_PROJECT_DENIED" in reasons:
-        return Denied(
-            cause,
-            advice="Grant `serviceusage.services.use` on the credentials' quota project, "
-            "or choose another with `gcloud auth application-default set-quota-project`.",
-        )
+    for reason, advice in _ADVICE.items():
+        if reason in reasons:
+            return Denied(cause, advice=advice)
     return error_for_status(status, cause, {404: NotFound, 501: NotFound})
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from gpufleet.adapter.caller import Caller, Operation, Shared
 from gpufleet.adapter.catalogue import Catalogue, Gpus
+from gpufleet.adapter.discovery import Search
 from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
 from gpufleet.adapter.last_known import Known, if_same, keep_supplied, last_value
 from gpufleet.clouds.gcp.api import Api, ApiDisabled, NotFound, Transport
@@ -201,25 +202,29 @@ class _Project(NamedTuple):
 def _scopes_of(source: GcpSource, api: Api) -> list[Scope]:
     """Every scope, or an error. A project that is left out drops out of discovery: stale, never deleted."""
 
-    def regions_of_named(project: str) -> list[str]:
-        return list(source.regions) or _regions(api, project)
+    search = Search(api.caller)
+    found = {project.id: project for project in _projects_under(source, api, search)}
 
-    def regions_of_found(project: _Project) -> list[str]:
-        try:
-            offered = _regions(api, project.id)
-        except Denied as error:
-            # Disabled in the caller's own project, it would hide every project: that stays an error.
-            if isinstance(error, ApiDisabled) and error.consumer in project:
-                return []
-            error.advice += f" Or add {project.id!r} to `exclude`."
-            raise
-        return list(source.regions) or offered
+    def scopes_in(project: str) -> list[Scope]:
+        if project in source.projects:
+            regions = list(source.regions) or _regions(api, project)
+        else:
+            regions = _regions_of_found(source, api, found[project])
+        return [Scope("gcp", project, region) for region in regions]
 
-    found = _projects_under(source, api)
-    projects = [*source.projects, *(project.id for project in found)]
-    regions = api.caller.map(regions_of_named, source.projects) + api.caller.map(regions_of_found, found)
-    pairs = zip(projects, regions, strict=True)
-    return sorted({Scope("gcp", project, region) for project, names in pairs for region in names})
+    return search.whole(sorted(set(search.each(scopes_in, sorted({*source.projects, *found})))))
+
+
+def _regions_of_found(source: GcpSource, api: Api, project: "_Project") -> list[str]:
+    try:
+        offered = _regions(api, project.id)
+    except Denied as error:
+        # Disabled in the caller's own project, it would hide every project: that stays an error.
+        if isinstance(error, ApiDisabled) and error.consumer in project:
+            return []
+        error.advice += f" Or add {project.id!r} to `exclude`."
+        raise
+    return list(source.regions) or offered
 
 
 def _regions(api: Api, project: str) -> list[str]:
@@ -227,16 +232,16 @@ def _regions(api: Api, project: str) -> list[str]:
     return [name for name in names if name[-1].isdigit()]  # Only a region's name ends in a digit.
 
 
-def _projects_under(source: GcpSource, api: Api) -> list[_Project]:
+def _projects_under(source: GcpSource, api: Api, search: Search) -> list[_Project]:
     found: set[_Project] = set()
     seen, level = set[str](), set(source.parents)
     while level:
         seen |= level
         parents = sorted(level)
-        listings = api.caller.start(partial(api.caller.map, api.projects, parents))
-        folders = chain.from_iterable(api.caller.map(api.folders, parents))
+        listings = api.caller.start(partial(search.each, api.projects, parents))
+        folders = search.each(api.folders, parents)
         level = {folder["name"] for folder in folders} - seen
-        for project in chain.from_iterable(api.caller.result(listings)):
+        for project in api.caller.result(listings):
             id, number = project.get("projectId", ""), project["name"].removeprefix("projects/")
             if not PROJECT.fullmatch(id):
                 raise Malformed("a project has no valid id")

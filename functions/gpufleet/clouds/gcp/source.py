@@ -11,7 +11,7 @@ from gpufleet.model.scope import Scope
 from gpufleet.support.config_table import Words
 from gpufleet.support.values import did_you_mean
 
-# Only a near miss of these words is refused, so a region newer than this file stays usable.
+# These words only make hints, so a region newer than this file stays usable.
 _AREAS = ("africa", "asia", "australia", "europe", "me", "northamerica", "southamerica", "us")
 _DIRECTIONS = (
     *("central", "east", "north", "south", "west"),
@@ -29,20 +29,21 @@ _SERVICE_ACCOUNT = re.compile(r"[a-z0-9-]+@[a-z0-9.-]+\.gserviceaccount\.com")
 def _checked_region(region: str) -> str:
     if (zone := re.fullmatch(r"(.+\d)-[a-z]", region)) and _REGION.fullmatch(zone[1]):
         raise ValueError(f"{region!r} is a zone, not a region; did you mean {zone[1]!r}?")
-    parts = _REGION.fullmatch(region)
-    if parts and not _is_near_miss(parts[1], _AREAS) and not _is_near_miss(parts[2], _DIRECTIONS):
+    if _REGION.fullmatch(region):
         return region
+    raise ValueError(f"{region!r} is not a Google region; {region_hint(region) or 'one reads us-central1'}")
+
+
+def region_hint(region: str) -> str | None:
+    """What may have been meant by a name that is only near to a usual one."""
     number = re.sub(r"\D", "", region)[:2] or "1"
-    regions = [f"{area}-{direction}{number}" for area in _AREAS for direction in _DIRECTIONS]
-    hint = did_you_mean(region, regions) if get_close_matches(region, regions) else "one reads us-central1"
-    raise ValueError(f"{region!r} is not a Google region; {hint}")
-
-
-def _is_near_miss(word: str, words: tuple[str, ...]) -> bool:
-    return word not in words and bool(get_close_matches(word, words, cutoff=0.75))
+    usual = [f"{area}-{direction}{number}" for area in _AREAS for direction in _DIRECTIONS]
+    return did_you_mean(region, usual) if region not in usual and get_close_matches(region, usual) else None
 
 
 class GcpSource(Source):
+    offers_vm_identity = True
+
     cloud: Literal["gcp"]
     projects: Words = ()
     """Project ids."""

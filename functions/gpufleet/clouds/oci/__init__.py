@@ -6,6 +6,7 @@ from urllib.parse import quote, urlencode
 
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
+from gpufleet.adapter.source import VM
 from gpufleet.clouds.oci import permissions
 from gpufleet.clouds.oci.normalize import KINDS, MEMORY_CLUSTER
 from gpufleet.clouds.oci.source import OCID, OciSource
@@ -31,16 +32,18 @@ class Oci(Cloud[OciSource]):
         return OciSession(source, secret, self.concurrency)
 
     def detect(self) -> dict[str, Any] | None:
-        from gpufleet.clouds.oci.auth import local_settings
+        from gpufleet.clouds.oci.auth import PRINCIPALS, local_settings
 
         try:
-            tenancy = local_settings(None).get("tenancy", "")
+            settings = local_settings(None)
         except BadCredentials:
             return None
+        tenancy = settings.get("tenancy", "")
         # It will be written to the config, so it must be an OCID and nothing else.
         if not OCID.fullmatch(tenancy):
             return None
-        return {"cloud": self.name, "compartments": [tenancy], "subcompartments": True}
+        table = {"cloud": self.name, "compartments": [tenancy], "subcompartments": True}
+        return table | {"credentials": VM} if settings.get("authentication_type") in PRINCIPALS else table
 
     def operations_of(self, source: OciSource) -> tuple[Operation, ...]:
         return permissions.operations_of(source)

@@ -10,8 +10,9 @@ import oci
 
 from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Caller, Operation
 from gpufleet.clouds.oci import permissions as may
-from gpufleet.clouds.oci.auth import Profile, signer_of
+from gpufleet.clouds.oci.auth import Profile, refused_certificate, signer_of, trusted_authorities
 from gpufleet.clouds.oci.normalize import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, Json
+from gpufleet.clouds.oci.source import region_hint
 from gpufleet.support.failures import (
     BadCredentials,
     Denied,
@@ -78,7 +79,11 @@ class Clients:
             "fingerprint": profile.fingerprint,
             "key_content": profile.key,
         }
-        self._signer = signer_of(profile)
+        self._signer = signer_of(profile, endpoint)
+        # The signer of a VM knows where the VM is.
+        self.tenancy: str = getattr(self._signer, "tenancy_id", profile.tenancy)
+        region = profile.region or getattr(self._signer, "region", None)
+        self.region: str | None = oci.regions.REGIONS_SHORT_NAMES.get(str(region).lower(), region)
         self._built: dict[tuple[str, str], Any] = {}
         self._lock = threading.Lock()
 
@@ -99,7 +104,10 @@ class Clients:
             raise failure from None
         except OSError as error:  # The SDK's own transport errors are among these.
             reason = error.args[0] if error.args and isinstance(error.args[0], Exception) else error
-            raise Unavailable(f"no answer from OCI ({type(reason).__name__})") from None
+            hint = region_hint(region)
+            advice = hint and f"The region may be mistyped; {hint}"
+            silence = Unavailable(f"no answer from OCI ({type(reason).__name__})", advice=advice)
+            raise refused_certificate(error) or silence from None
 
     def _build(self, name: str, region: str) -> Any:
         package, _, client_class = name.partition(".")
@@ -116,6 +124,7 @@ class Clients:
             )
         except oci.exceptions.InvalidConfig as error:
             raise BadCredentials(f"the OCI API key has a malformed {', '.join(error.errors)}") from None
+        client.base_client.session.verify = trusted_authorities()
         for adapter in client.base_client.session.adapters.values():
             adapter.init_poolmanager(1, self._connections)
         return client
@@ -125,7 +134,7 @@ class Api:
     """The calls in one region. Each gives the whole answer as OCI's own JSON, or a `CloudError`."""
 
     def __init__(self, clients: Clients, region: str, caller: Caller) -> None:
-        self.tenancy = clients.profile.tenancy
+        self.tenancy = clients.tenancy
         self._send = partial(clients.send, region=region)
         self._caller = caller
 

@@ -11,7 +11,7 @@ from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Reade
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
 from gpufleet.clouds.oci.api import Api, Clients
-from gpufleet.clouds.oci.auth import load_profile
+from gpufleet.clouds.oci.auth import load_profile, vm_profile
 from gpufleet.clouds.oci.lookups import Lookups, Round
 from gpufleet.clouds.oci.nesting import Nesting
 from gpufleet.clouds.oci.normalize import (
@@ -58,7 +58,7 @@ class OciSession(Session):
         compartments, regions = source.compartments, source.regions
         if source.discovers:
             clients = self._current_clients()
-            api = Api(clients, regions[0] if regions else _own_region(clients.profile.region), caller)
+            api = Api(clients, regions[0] if regions else _own_region(clients.region), caller)
             regions = regions or _regions(api)
             compartments = _compartments(api, source) if source.subcompartments else compartments
         return [
@@ -80,7 +80,8 @@ class OciSession(Session):
     def _current_clients(self) -> Clients:
         """Files are read each time, so that a rotated key or a renewed token is used at once."""
         with self._lock:
-            profile = load_profile(self._secret, self._source.profile)
+            name = self._source.profile
+            profile = vm_profile(name) if self._source.uses_vm_identity else load_profile(self._secret, name)
             if self._clients is None or self._clients.profile != profile:
                 self._clients = Clients(profile, self._source.endpoint, self._connections)
             return self._clients

@@ -49,24 +49,29 @@ _PLACES = """
 """
 _FIRST_REGIONS = [f"{place}-1" for place in _PLACES.split()]
 _SHORT_NAMES = {"iad": "us-ashburn", "phx": "us-phoenix", "fra": "eu-frankfurt", "lhr": "uk-london"}
-_REGION = re.compile(r"([a-z]{2}(?:-[a-z]{2,30}){1,3})-\d{1,2}")
+_REGION = re.compile(r"[a-z]{2}(-[a-z]{2,30}){1,3}-\d{1,2}")
 _AVAILABILITY_DOMAIN = re.compile(r"(?:\w+:)?([a-z0-9-]+?)(-\d)?-ad-\d")
 # Other clouds name regions by the compass, and OCI by the city.
 _COMPASS = re.compile(r"-(north|south)?(east|west|central)?-\d")
 
 
 def checked_region(name: str) -> str:
-    """Tells a mistyped region from one that is merely new, without loading the SDK."""
+    """A region is checked by its form, so that one newer than this file can be named."""
     region = name.lower()
     if domain := _AVAILABILITY_DOMAIN.fullmatch(region):
         meant = _SHORT_NAMES.get(domain[1], domain[1]) + (domain[2] or "-1")
         raise ValueError(f"{shown(name)!r} is an availability domain, not a region; did you mean {meant!r}?")
-    if (parts := _REGION.fullmatch(region)) and not _COMPASS.search(region):
-        first = f"{parts[1]}-1"
-        if first in _FIRST_REGIONS or not get_close_matches(first, _FIRST_REGIONS, cutoff=0.87):
-            return region
+    if _REGION.fullmatch(region) and not _COMPASS.search(region):
+        return region
     hint = did_you_mean(_SHORT_NAMES.get(region, region), _FIRST_REGIONS)
     raise ValueError(f"{shown(name)!r} is not an OCI region; {hint}")
+
+
+def region_hint(region: str) -> str | None:
+    """What may have been meant by a name that is only near to a known one."""
+    first = f"{region.rpartition('-')[0]}-1"
+    is_near = first not in _FIRST_REGIONS and get_close_matches(first, _FIRST_REGIONS, cutoff=0.8)
+    return did_you_mean(first, _FIRST_REGIONS) if is_near else None
 
 
 class Filter(ConfigModel):
@@ -106,6 +111,8 @@ class Filter(ConfigModel):
 
 
 class OciSource(Source):
+    offers_vm_identity = True
+
     cloud: Literal["oci"]
     compartments: Words = Field(min_length=1)
     """Compartment OCIDs. The tenancy's OCID names the root compartment."""
@@ -114,7 +121,7 @@ class OciSource(Source):
     regions: Words = ()
     """Default: every region that the tenancy subscribes to."""
     profile: str | None = None
-    """The profile to use in an OCI config file. Default: DEFAULT."""
+    """The profile to use in an OCI config file. Default: the one that the OCI CLI uses."""
     availability_domain: Words = ()
     """Keep only the clusters in this availability domain, such as `Uocm:PHX-AD-1`."""
     compute_cluster_id: Words = ()

@@ -7,9 +7,11 @@ from urllib.parse import quote
 
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
-from gpufleet.clouds.yandex import permissions
-from gpufleet.clouds.yandex.source import INSTALLATIONS, KEY_FILE_VARIABLE, TOKEN_VARIABLE, YandexSource
+from gpufleet.adapter.source import VM
+from gpufleet.clouds.yandex import permissions, yc
+from gpufleet.clouds.yandex.source import INSTALLATIONS, LOGIN_VARIABLES, YandexSource
 from gpufleet.model.scope import Scope
+from gpufleet.support.failures import BadCredentials
 from gpufleet.support.redaction import HIDDEN, looks_secret
 from gpufleet_schemas import Cluster, Node
 
@@ -29,12 +31,26 @@ class Yandex(Cloud[YandexSource]):
         return YandexSession(source, secret)
 
     def detect(self) -> dict[str, Any] | None:
-        if not (os.environ.get(TOKEN_VARIABLE) or os.environ.get(KEY_FILE_VARIABLE)):
+        try:
+            profile = yc.profile(None)
+        except BadCredentials:
+            profile = None
+        has_variable = any(map(os.environ.get, LOGIN_VARIABLES))
+        if not (has_variable or (profile and profile.settings)):
             return None
-        folder = os.environ.get("YC_FOLDER_ID")
-        if not folder:
-            return {"cloud": self.name, "discover": True}
-        return {"cloud": self.name, "folders": [HIDDEN if looks_secret(folder) else folder]}
+        settings = profile.settings if profile else {}
+        folder = os.environ.get("YC_FOLDER_ID") or settings.get("folder-id")
+        cloud = os.environ.get("YC_CLOUD_ID") or settings.get("cloud-id")
+        table: dict[str, Any] = {"cloud": self.name}
+        if place := str(folder or cloud or ""):
+            table["folders" if folder else "clouds"] = [HIDDEN if looks_secret(place) else place]
+        else:
+            table["discover"] = True
+        if profile and profile.is_in_kazakhstan:
+            table["installation"] = "kz"
+        if profile and profile.is_for_a_vm and not has_variable:
+            table["credentials"] = VM
+        return table
 
     def policy(self, sources: Sequence[YandexSource]) -> str:
         return permissions.policy(sources)

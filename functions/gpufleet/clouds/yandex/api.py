@@ -4,9 +4,12 @@ The SDK's wrapper is not used: it looks up endpoints with no deadline, reports a
 outage, and turns to the metadata server when it has no credentials.
 """
 
+import os
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -14,6 +17,7 @@ import grpc
 
 from gpufleet.adapter.caller import Caller, Operation
 from gpufleet.clouds.yandex.source import YandexSource
+from gpufleet.support.certificates import certificate_error, first_set, no_bundle
 from gpufleet.support.failures import CloudError, Malformed, Meaning, Unavailable, error_for_status
 
 # gRPC's own limit of 4 MiB is too little for a page of instances, which may carry their metadata.
@@ -29,7 +33,7 @@ _STATUSES = {
     **dict.fromkeys(("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "ABORTED", "INTERNAL", "UNKNOWN"), 503),
 }
 _NETWORK_FAULTS = re.compile(
-    "CERTIFICATE_VERIFY_FAILED|handshake failed|DNS resolution failed|errors resolving|proxy"
+    "handshake failed|DNS resolution failed|errors resolving|proxy"
     "|Connection refused|Connection reset|Network is unreachable|Socket closed|timed out",
     re.IGNORECASE,
 )
@@ -97,7 +101,22 @@ def _open(url: str) -> grpc.Channel:
     ]
     if plaintext:
         return grpc.insecure_channel(target, options)
-    return grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(_authorities()), options)
+
+
+def _trust_variable() -> str:
+    """gRPC knows only the first, and `yc` only the second."""
+    return first_set("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "SSL_CERT_FILE")
+
+
+def _authorities() -> bytes | None:
+    variable = _trust_variable()
+    if not os.environ.get(variable):
+        return None
+    with suppress(OSError):
+        if b"CERTIFICATE-----" in (bundle := Path(os.environ[variable]).read_bytes()):
+            return bundle
+    raise no_bundle(variable)
 
 
 def _sort(code: str, details: str, special: Mapping[int, Meaning], host: str) -> CloudError:
@@ -107,6 +126,8 @@ def _sort(code: str, details: str, special: Mapping[int, Meaning], host: str) ->
     if code == "INTERNAL" and "deserializing" in details:
         return Malformed("the reply is not the message that was asked for")
     if code == "UNAVAILABLE":
+        if refused := certificate_error(details, host, _trust_variable()):
+            return refused
         # The library writes these details itself when it cannot connect, so only known phrases are kept.
         details = ", ".join([f"no service at {host}", *dict.fromkeys(_NETWORK_FAULTS.findall(details))])
     return error_for_status(_STATUSES.get(code, 0), f"{code}: {details}", special)

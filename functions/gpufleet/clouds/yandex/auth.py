@@ -1,4 +1,4 @@
-"""The IAM token of one source: given, made from an authorized key, or federated from an AWS role."""
+"""The IAM token of one source: given, borrowed, made from an authorized key, or federated from AWS."""
 
 import json
 import os
@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 from urllib.parse import urlencode, urljoin
 
 from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.source import USE_THE_VM
+from gpufleet.clouds.yandex import yc
 from gpufleet.clouds.yandex.api import Api, Rpc
 from gpufleet.clouds.yandex.permissions import AWS_TOKEN_SECONDS, CREATE_TOKEN, EXCHANGE_TOKEN, GET_AWS_TOKEN
-from gpufleet.clouds.yandex.source import KEY_FILE_VARIABLE, TOKEN_VARIABLE, YandexSource
-from gpufleet.support.aws import aws_errors, explain
+from gpufleet.clouds.yandex.source import KEY_FILE_VARIABLE, LOGIN_VARIABLES, TOKEN_VARIABLE, YandexSource
+from gpufleet.support.aws import STS_IS_OFF, aws_errors, bad_certificate, explain
+from gpufleet.support.borrowed_tokens import token_from_cli, token_from_vm
 from gpufleet.support.failures import (
     BadCredentials,
     CloudError,
@@ -25,7 +28,8 @@ from gpufleet.support.failures import (
     error_for_status,
 )
 from gpufleet.support.http import Http
-from gpufleet.support.redaction import never_show
+from gpufleet.support.pasted import json_object, mended_pem, unwrapped
+from gpufleet.support.redaction import never_show, shown
 from gpufleet.support.secrets import read_file, shown_reference
 from gpufleet.support.tokens import TokenCache
 
@@ -45,7 +49,7 @@ _OTHER_KINDS = {
     r'\Aya29\.|"type"\s*:\s*"(\w+_account|authorized_user)"': "a Google Cloud credential",
     r"ocid1\.": "an OCI key",
     r"\A(-----BEGIN|PLEASE DO NOT REMOVE)": "a bare private key, without the JSON around it",
-    r"\A\{": f"JSON that is broken or lacks one of {', '.join(_KEY_FIELDS)}",
+    r"\A\{": f"JSON that lacks one of {', '.join(_KEY_FIELDS)}",
 }
 _KEY_ADVICE = (
     "Check that the key still exists, that `installation` is the key's own, and this machine's clock."
@@ -75,7 +79,7 @@ class Auth:
 
         Call this outside `caller.call`, since making a token needs one of the caller's slots.
         """
-        key = None if self._source.service_account else self._find_secret()
+        key = None if self._source.service_account or self._source.uses_vm_identity else self._find_login()
         if isinstance(key, str):
             try:
                 return work(key)
@@ -84,7 +88,7 @@ class Auth:
                     "An IAM token lasts 12 hours at most: make a new one, or use an authorized key."
                 )
                 raise
-        issue = partial(self._create, key, caller) if key else partial(self._federate, caller)
+        issue = partial(self._issue, key, caller)
         token = self._tokens.get(issue, caller.remaining, identity=key)
         try:
             return work(token)
@@ -92,23 +96,31 @@ class Auth:
             self._tokens.drop(token)
         return work(self._tokens.get(issue, caller.remaining, identity=key))
 
-    def _find_secret(self) -> AuthorizedKey | str:
-        """The environment and the key file are read each time, so that a rotated key is picked up."""
+    def _find_login(self) -> AuthorizedKey | yc.Profile | str:
+        """The environment and the files are read each time, so that a rotated key is picked up."""
         if self._secret is not None:
             reference = self._source.credentials
             return _parse_secret(self._secret, shown_reference(reference) if reference else "the secret")
-        if token := os.environ.get(TOKEN_VARIABLE, "").strip():
-            return _parse_secret(token, TOKEN_VARIABLE)
-        if place := os.environ.get(KEY_FILE_VARIABLE, "").strip():
-            # Terraform lets this variable hold the key itself.
-            inline = place.startswith("{") or "PRIVATE KEY" in place
-            return _parse_secret(
-                place if inline else read_file(place, f"{KEY_FILE_VARIABLE} file"), KEY_FILE_VARIABLE
-            )
+        for variable in () if self._source.profile else LOGIN_VARIABLES:
+            if value := unwrapped(os.environ.get(variable, "")):
+                # Terraform lets the key file's variable hold the key itself.
+                is_path = variable == KEY_FILE_VARIABLE and not re.search(r"\A\{|PRIVATE KEY", value)
+                return _parse_secret(read_file(value, f"{variable} file") if is_path else value, variable)
+        if profile := yc.profile(self._source.profile):
+            return _login_of(profile)
         raise BadCredentials(
-            f"neither {TOKEN_VARIABLE} nor {KEY_FILE_VARIABLE} is set",
-            advice=f"Set one, or the source's `credentials`. {_NEEDED}",
+            f"neither {TOKEN_VARIABLE} nor {KEY_FILE_VARIABLE} is set, and yc has no profile",
+            advice=f"Run `yc init`, or set one of them or the source's `credentials`. {USE_THE_VM}",
         )
+
+    def _issue(self, login: AuthorizedKey | yc.Profile | None, caller: Caller) -> tuple[str, float]:
+        if isinstance(login, AuthorizedKey):
+            return self._create(login, caller)
+        if login:
+            return token_from_cli(["yc", "iam", "create-token", "--profile", login.name], caller.timeout)
+        if self._source.uses_vm_identity:
+            return token_from_vm(os.environ.get("YC_METADATA_ADDR") or "169.254.169.254", caller.timeout)
+        return self._federate(caller)
 
     def _create(self, key: AuthorizedKey, caller: Caller) -> tuple[str, float]:
         import jwt
@@ -140,41 +152,54 @@ class Auth:
         return caller.call(EXCHANGE_TOKEN, lambda: _exchange(url, account, proof, caller.timeout))
 
 
-def _parse_secret(text: str, origin: str) -> AuthorizedKey | str:
+def _login_of(profile: yc.Profile) -> AuthorizedKey | yc.Profile:
+    """A profile's key needs no `yc`. A person's sign-in, which only `yc` can renew, is left to it."""
+    origin = f"the yc profile {shown(profile.name)}"
+    if profile.is_for_a_vm:
+        raise BadCredentials(f"{origin} uses the VM's service account", advice=USE_THE_VM)
+    return _key_in(profile.settings.get("service-account-key")) or profile
+
+
+def _key_in(document: object) -> AuthorizedKey | None:
+    if isinstance(document, dict) and all(isinstance(document.get(name), str) for name in _KEY_FIELDS):
+        return AuthorizedKey(
+            document["id"], document["service_account_id"], mended_pem(document["private_key"])
+        )
+    return None
+
+
+def _parse_secret(secret: str, origin: str) -> AuthorizedKey | str:
     """An authorized key, or an IAM token. A secret of another kind is never sent anywhere."""
+    text = unwrapped(secret)
     if _IAM_TOKEN.fullmatch(text):
         return never_show(text)
-    try:
-        document = json.loads(text)
-    except ValueError:
-        document = None
-    if isinstance(document, dict) and all(isinstance(document.get(name), str) for name in _KEY_FIELDS):
-        never_show(document["private_key"])
-        return AuthorizedKey(*(document[name] for name in _KEY_FIELDS))
+    if text.startswith("{") and (key := _key_in(json_object(text, origin))):
+        return key
     kinds = (kind for pattern, kind in _OTHER_KINDS.items() if re.search(pattern, text))
     raise BadCredentials(f"{origin} holds {next(kinds, 'neither a key nor an IAM token')}", advice=_NEEDED)
 
 
 def _aws_token(url: str | None, audience: str, timeout: float) -> str:
-    import boto3
     from botocore import exceptions
     from botocore.config import Config
     from botocore.parsers import ResponseParserError
 
+    from gpufleet.support.aws_login import LoginSession
+
     unusable: tuple[type[Exception], ...] = (*aws_errors(), ValueError, RuntimeError)
     config = Config(connect_timeout=timeout, read_timeout=timeout, retries={"max_attempts": 0})
     try:
-        session = boto3.Session()
-        if not session.region_name:  # STS's global endpoint does not have this operation.
+        session: Any = LoginSession()
+        if not session.get_config_variable("region"):  # STS's global endpoint does not have this operation.
             raise exceptions.NoRegionError
-        reply = session.client("sts", endpoint_url=url, config=config).get_web_identity_token(
+        reply = session.create_client("sts", endpoint_url=url, config=config).get_web_identity_token(
             Audience=[audience], SigningAlgorithm="RS256", DurationSeconds=AWS_TOKEN_SECONDS
         )
         return never_show(reply["WebIdentityToken"])
     except exceptions.ClientError as error:
         raise _sort_sts(error) from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-        raise Unavailable(explain(error)) from None
+        raise bad_certificate(error) or Unavailable(explain(error)) from None
     except (KeyError, ResponseParserError):
         raise Malformed("the reply is not STS's") from None
     except unusable as error:
@@ -187,6 +212,8 @@ def _sort_sts(error: Any) -> CloudError:
     code = explain(error).partition(":")[0]
     # A credential provider's refusal may repeat whatever was written in place of a role's ARN.
     cause = explain(error) if error.operation_name == GET_AWS_TOKEN.name else code
+    if code == STS_IS_OFF:
+        return Denied(explain(error), advice="Or set AWS_REGION to a region in which it is active.")
     if code.startswith("OutboundWebIdentityFederationDisabled"):
         return Denied(cause, advice="Run `aws iam enable-outbound-web-identity-federation` once.")
     if code.startswith("AccessDenied"):

@@ -15,6 +15,7 @@ from yandex.cloud.maintenance.v2.common_pb2 import ListMaintenancesRequest
 
 from gpufleet.adapter.caller import Caller, Shared
 from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.discovery import Search
 from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
 from gpufleet.adapter.last_known import Known
 from gpufleet.clouds.yandex.api import Api, Rpc
@@ -67,8 +68,9 @@ class YandexSession(Session):
         self._auth = Auth(source, secret, self._api)
 
     def scopes(self, caller: Caller) -> list[Scope]:
-        found = self._discover(caller) if self._source.discovers else []
-        return [Scope("yandex", folder) for folder in sorted({*self._source.folders, *found})]
+        search = Search(caller)
+        found = self._discover(caller, search) if self._source.discovers else []
+        return search.whole([Scope("yandex", folder) for folder in sorted({*self._source.folders, *found})])
 
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
         return FolderReader(partial(self._list, caller), caller, scope.account, catalogue)
@@ -76,7 +78,7 @@ class YandexSession(Session):
     def _list(self, caller: Caller, rpc: Rpc, **parent: str) -> list[Any]:
         return self._auth.with_token(caller, partial(self._api.list, rpc, caller, parent))
 
-    def _discover(self, caller: Caller) -> list[str]:
+    def _discover(self, caller: Caller, search: Search) -> list[str]:
         """Folders that are being deleted are kept: that takes days, and their clusters' end must be seen."""
         from yandex.cloud.resourcemanager.v1.cloud_service_pb2 import ListCloudsRequest
         from yandex.cloud.resourcemanager.v1.cloud_service_pb2_grpc import CloudServiceStub
@@ -107,10 +109,10 @@ class YandexSession(Session):
             folders = self._list(caller, list_folders, cloud_id=cloud)
             return [each.id for each in folders if source.admits(each.id, each.name, cloud, clouds[cloud])]
 
-        # An excluded cloud is not asked, so that one closed to these credentials cannot fail the rest.
+        # An excluded cloud is not asked, so that one closed to these credentials is no error.
         exclusions = source.model_copy(update={"include": ()})
         wanted = [cloud for cloud, name in clouds.items() if exclusions.admits(cloud, name)]
-        return [folder for folders in caller.map(folders_of, wanted) for folder in folders]
+        return search.each(folders_of, wanted)
 
 
 class FolderReader(Reader):

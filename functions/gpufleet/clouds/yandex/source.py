@@ -15,6 +15,8 @@ from gpufleet.support.values import did_you_mean
 
 TOKEN_VARIABLE = "YC_IAM_TOKEN"
 KEY_FILE_VARIABLE = "YC_SERVICE_ACCOUNT_KEY_FILE"
+# In order of precedence.
+LOGIN_VARIABLES = (TOKEN_VARIABLE, KEY_FILE_VARIABLE, "YC_TOKEN")
 # IDs have 20 characters today. Another length passes if it has a digit, as few names do.
 _ID = re.compile(r"[a-z0-9]{20}|(?=.*\d)[a-z0-9]{1,50}")
 
@@ -41,6 +43,8 @@ def _checked_id(text: str) -> str:
 
 
 class YandexSource(Source):
+    offers_vm_identity = True
+
     cloud: Literal["yandex"]
     folders: Words = ()
     """The IDs of folders to read."""
@@ -52,6 +56,8 @@ class YandexSource(Source):
     """Discover the folders of every cloud that the credentials can see."""
     installation: str = "ru"
     """`ru`, or `kz` for Kazakhstan, which has its own hosts, accounts and keys."""
+    profile: str | None = None
+    """A profile of `yc`. Default: its variables, else its active profile."""
     service_account: str | None = None
     """Keyless access: the ID of the service account that this process's AWS role is federated with."""
     token_url: str | None = None
@@ -103,6 +109,8 @@ class YandexSource(Source):
     def _have_one_identity(self) -> Self:
         if self.service_account and self.credentials:
             raise ValueError("set `service_account` (keyless access) or `credentials`, not both")
+        if self.profile and (self.service_account or self.credentials):
+            raise ValueError("`profile` is a login of its own: remove `service_account` and `credentials`")
         if self.token_url and not self.service_account:
             raise ValueError("`token_url` is for keyless access: set `service_account` too")
         if self.service_account and not self.exchange_url:
@@ -135,4 +143,5 @@ class YandexSource(Source):
         return [
             f"Lambda has no {TOKEN_VARIABLE} or {KEY_FILE_VARIABLE}: "
             'add service_account = "ID" for keyless access, or credentials = "secret:gpufleet/yandex"'
+            + (", and remove `profile`" if self.profile else "")
         ]
