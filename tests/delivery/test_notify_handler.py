@@ -153,7 +153,7 @@ def test_an_unsafe_or_broken_address_gets_nothing_and_is_not_repeated(
 def test_https_needs_a_trusted_certificate(backplane, receiver, deliver, tmp_path, monkeypatch):
     backplane.secrets["hook"] = backplane.secrets["hook"].replace("http:", "https:")
     certificate = receiver.speak_tls(tmp_path)
-    assert "could not be reached: no answer from it (SSLError)" in failure_of(deliver)
+    assert "could not be reached: it showed a certificate that is not trusted. Set " in failure_of(deliver)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     deliver("webhook")
     assert len(receiver.requests) == 1

@@ -21,6 +21,7 @@ from gpufleet.config.subscription import Subscription, checked_alertmanager_url,
 from gpufleet.delivery import pages, render
 from gpufleet.errors import GpufleetError, UsageError
 from gpufleet.support.aws import aws_errors, explain, own_client, region_of
+from gpufleet.support.certificates import BadCertificate
 from gpufleet.support.deadlines import remaining
 from gpufleet.support.failures import CloudError, Unavailable
 from gpufleet.support.http import Http, Response, checked_url
@@ -112,7 +113,8 @@ class _HttpTarget(Target):
                 "POST", url, timeout=_TIMEOUT_SECONDS, headers=headers, body=body.encode(), peer="it"
             )
         except Unavailable as error:
-            failure = DeliveryError(f"{self._name} could not be reached: {error.cause}")
+            advice = f". {error.advice}" if isinstance(error, BadCertificate) else ""
+            failure = DeliveryError(f"{self._name} could not be reached: {error.cause}{advice}")
         else:
             if 200 <= reply.status < 300:
                 return

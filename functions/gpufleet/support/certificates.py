@@ -26,15 +26,15 @@ def certificate_error(error: object, peer: str, setting: str) -> BadCertificate 
     text = str(error)
     if _OTHER_HOST.search(text):
         return BadCertificate(
-            f"the certificate of {peer} is for another host", advice="Check the address and any proxy."
+            f"{peer} showed a certificate that is for another host", advice="Check the address and any proxy."
         )
     if dated := _OUT_OF_DATE.search(text):
         return BadCertificate(
-            f"the certificate of {peer} {dated[1]}", advice="Check this machine's clock and any proxy."
+            f"{peer} showed a certificate that {dated[1]}", advice="Check this machine's clock and any proxy."
         )
     if _REFUSED.search(text):
         return BadCertificate(
-            f"the certificate of {peer} is not trusted",
+            f"{peer} showed a certificate that is not trusted",
             advice=f"Set {setting} to a PEM file that holds its authority's certificate.",
         )
     return no_bundle(setting) if _NO_BUNDLE.search(text) else None
