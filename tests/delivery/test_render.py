@@ -83,7 +83,8 @@ def test_every_event_renders_with_no_empty_block_or_unknown_value(story):
 
 
 def test_a_sync_s_events_are_one_message_worst_first(story):
-    warning, resolution = first(story, "cluster.incident"), first(story, "cluster.incident_resolved")
+    warning = with_data(first(story, "cluster.incident"), severity="warning")
+    resolution = first(story, "cluster.incident_resolved")
     small, large = (
         with_data(warning, severity="critical", summary=f"{n} down", gpus_affected=n) for n in (8, 64)
     )
@@ -97,7 +98,9 @@ def test_a_sync_s_events_are_one_message_worst_first(story):
 
 @pytest.mark.parametrize("text", ["short", "&" * 600, "\N{FIRE}" * 600], ids=["short", "&", "wide"])
 def test_a_storm_fits_each_service_and_counts_what_is_left_out(story, text):
-    event = with_data(first(story, "cluster.incident"), summary=text, reason=text, owner=text)
+    event = with_data(
+        first(story, "cluster.incident"), severity="warning", summary=text, reason=text, owner=text
+    )
     storm = [event] * 499 + [with_data(event, severity="critical")]
     slack, mail = slack_message(storm), email(storm).body
     in_slack = "\n".join(block["text"]["text"] for block in slack["blocks"])
@@ -111,6 +114,6 @@ def test_a_storm_fits_each_service_and_counts_what_is_left_out(story, text):
 
 
 def test_a_text_message_gets_the_headline(story):
-    event = with_data(first(story, "cluster.incident"), summary="down " * 100)
+    event = with_data(first(story, "cluster.incident"), severity="warning", summary="down " * 100)
     title, body = chat_message([event], lambda title, body: len(title + body) <= 160)
     assert (title, len(body)) == ("", 160) and body.startswith("[WARNING] down")

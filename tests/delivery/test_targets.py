@@ -80,7 +80,8 @@ def target(receiver, tmp_path):
 
 @pytest.fixture
 def alert(story):
-    return next(e for e in story.events if e.name == "cluster.incident" and e.data.cloud == "aws")
+    incident = next(e for e in story.events if e.name == "cluster.incident" and e.data.cloud == "aws")
+    return with_data(incident, severity="warning")
 
 
 def with_data(event, **data):
