@@ -1,10 +1,12 @@
 """The Python API. Heavy parts (cloud SDKs, DuckDB) load when a method first needs them."""
 
 import os
+import platform
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
@@ -14,6 +16,7 @@ from gpufleet.config import Config, find_config, load_config, parse_config
 from gpufleet.delivery.filter import EventFilter, sample_event
 from gpufleet.errors import BusError, ConfigError, StoreError, UsageError
 from gpufleet.inventory import listing
+from gpufleet.inventory.alerts import AlertRow, read_alerts
 from gpufleet.inventory.event_log import EventLog
 from gpufleet.inventory.filters import Choice, Filter, FilterArguments
 from gpufleet.inventory.status import Status, read_status
@@ -44,9 +47,18 @@ _PARALLEL_SCOPES = 16
 
 
 class Fleet:
-    def __init__(self, config: Config, *, clock: Clock | None = None, path: Path | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        clock: Clock | None = None,
+        path: Path | None = None,
+        stack: str | None = None,
+    ) -> None:
+        """`stack` is something that only this deployment has, and stands in for `path` on Lambda."""
         self.config = config
         self.path = path
+        self._origin = stack or (path and f"{platform.node()} {path.resolve()}")
         self._clock = clock or (lambda: datetime.now(UTC))
 
     @classmethod
@@ -67,7 +79,9 @@ class Fleet:
         from gpufleet.delivery.bus import Bus
         from gpufleet.sync.engine import Engine
 
-        return Engine(self.config, self.ledger, Bus(self.config.bus) if self.config.bus else None, self.now)
+        bus = Bus(self.config.bus) if self.config.bus else None
+        writer = sha256(os.fsencode(self._origin)).hexdigest()[:16] if self._origin else None
+        return Engine(self.config, self.ledger, bus, self.now, writer)
 
     @cached_property
     def sources(self) -> tuple[Source, ...]:
@@ -114,6 +128,7 @@ class Fleet:
             return report(self.engine.sync(target, seconds=seconds, role="heir" if take_over else "guest"))
 
         results = [*map(report, failures), *run_each(sync_one, targets, _PARALLEL_SCOPES)]
+        results += map(report, self.engine.end_abandoned(targets, failures))
         if not self.config.store.startswith("s3://"):
             self._tidy_folder(self.config.deadline.total_seconds() - (time.monotonic() - began))
         return results
@@ -146,6 +161,10 @@ class Fleet:
             return not self.config.sources or any(source.may_cover(scope) for source in self.config.sources)
 
         return read_status(self.ledger, self.now(), Filter.of(filters), configured, self.config.bus)
+
+    def alerts(self, **filters: Unpack[FilterArguments]) -> list[AlertRow]:
+        """The open alerts, worst first."""
+        return read_alerts(self.ledger, self.now(), Filter.of(filters))
 
     def clusters(
         self, at: When | None = None, **filters: Unpack[FilterArguments]

@@ -23,6 +23,8 @@ RESOLUTIONS = {
     "cluster.incident": "cluster.incident_resolved",
     "group.short": "group.restored",
     "sync.stale": "sync.recovered",
+    "capacity.expiring": "capacity.expiry_resolved",
+    "maintenance.scheduled": "maintenance.resolved",
 }
 """Each alert, and the event that resolves it."""
 EVENT_NAMES = (*RECORD_EVENTS, "sync.baseline", *RESOLUTIONS, *RESOLUTIONS.values())
@@ -114,6 +116,8 @@ class EventData(Model):
     """The same on an alert and its resolution."""
     alert_severity: Severity | str | None = None
     """The severity the alert was raised with, on the alert and its resolution."""
+    due_at: Time | None = None
+    """When the capacity ends, or the first maintenance begins, that an alert warns of."""
     incident_id: str | None = None
     """On a node's events, from the one that opens its incident to the one that ends it."""
     incident_ids: tuple[str, ...] = ()

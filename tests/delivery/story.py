@@ -1,5 +1,7 @@
 """A few hours on two clouds in which every event happens at least once."""
 
+from datetime import timedelta
+
 HOSTILE = 'Xid 79 "fell off"\nthe bus <!channel> <https://example.com|click> & *more*'
 BULKY = {
     "describe": {
@@ -37,6 +39,13 @@ def live_through_everything(harness):
     world.resize(train, 3)
     harness.events()
     world.clusters.remove(scratch)
+    harness.events()
+
+    train.groups[0].purchase_option = "reserved"
+    train.groups[0].traits["plan_ends_at"] = tune.nodes[0].maintenance_at = world.now + timedelta(days=1)
+    harness.events()
+    train.groups[0].traits["plan_ends_at"] += timedelta(days=30)
+    tune.nodes[0].maintenance_at = None
     harness.events()
 
     harness.weather.inject("denied")

@@ -39,13 +39,15 @@ filters = st.builds(
         ({"events": ["alerts", "critical"]}, ALERTS_AND_RESOLUTIONS | {"cluster.changed"}),
         (
             {"events": "critical"},
-            {"cluster.changed", "group.short", "group.restored", "sync.stale", "sync.recovered"},
+            {"cluster.changed", "group.short", "group.restored", "sync.stale", "sync.recovered"}
+            | {"cluster.incident", "cluster.incident_resolved"},
         ),
         ({"events": "node.*", "min_severity": "warning", "clouds": "aws"}, {"node.failed"}),
         ({"events": "sync.*", "min_severity": "critical"}, {"sync.stale", "sync.recovered"}),
         (
             {"min_severity": "warning", "clusters": "tune", "clouds": ["yandex", "gcp"]},
-            {"node.failed", "cluster.incident", "cluster.incident_resolved"},
+            {"node.failed", "cluster.incident", "cluster.incident_resolved"}
+            | {"maintenance.scheduled", "maintenance.resolved"},
         ),
         (
             {"events": "alerts", "min_severity": "warning", "owners": "vision"},

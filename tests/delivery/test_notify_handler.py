@@ -169,7 +169,7 @@ def test_e_mail_has_a_subject_and_keeps_quotes(moto, inbox, deliver):
     sns.subscribe(TopicArn=topic, Protocol="sqs", Endpoint=inbox.arn)
     deliver("email", topic)
     [mail] = inbox.bodies()
-    assert mail["Subject"].startswith("gpufleet [WARNING] Cluster train lost 2 nodes")
+    assert mail["Subject"].startswith("gpufleet [CRITICAL] Cluster train lost 2 nodes")
     assert '\nReason: Xid 79 "fell off" the bus <!channel>' in mail["Message"]
     with pytest.raises(GpufleetError, match=r"cannot publish to .*-missing: NotFound"):
         deliver("email", f"{topic}-missing")

@@ -23,7 +23,7 @@ def texts(message, type):
 def test_an_alert_needs_no_second_look_up_and_its_resolution_says_so(story):
     alert, resolution = first(story, "cluster.incident"), first(story, "cluster.incident_resolved")
     subject, body = email([alert])
-    assert subject.startswith("gpufleet [WARNING] Cluster train lost 2 nodes (16 GPUs)")
+    assert subject.startswith("gpufleet [CRITICAL] Cluster train lost 2 nodes (16 GPUs)")
     machines = [part for i in alert.data.incidents for part in (i.instance_id, i.private_ip)]
     for fact in ("aws 111122223333 us-east-1", "workers (2 of 4 ready)", "vision", "16 H100", *machines):
         assert fact in body

@@ -10,6 +10,8 @@ RESOLUTIONS = {
     "cluster.incident_resolved": "cluster.incident",
     "group.restored": "group.short",
     "sync.recovered": "sync.stale",
+    "capacity.expiry_resolved": "capacity.expiring",
+    "maintenance.resolved": "maintenance.scheduled",
 }
 BUS = "gpufleet"
 _IN_FLIGHT = 40
@@ -182,7 +184,11 @@ class Auditor:
             assert alert == (RESOLUTIONS[name], event["subject"]), "an alert that is not open was resolved"
         elif name in RESOLUTIONS.values():
             alert = name, event["subject"]
-            repeats = alert in self.open_alerts.values() and name != "cluster.incident"
+            repeats = (
+                alert in self.open_alerts.values()
+                and name != "cluster.incident"
+                and ": clusters: " not in alert[1]
+            )
             assert not repeats and data["alert_id"] not in self.open_alerts, "an alert was raised twice"
             self.open_alerts[data["alert_id"]] = alert
         else:

@@ -93,7 +93,7 @@ def test_in_a_storm_alerts_go_first_and_the_head_stays_small(on_aws, world, clus
     for node in cluster.nodes:
         world.recover(node)
     assert on_aws.names().count("cluster.incident_resolved") == 1
-    for _ in range(2):  # For two days it remembers which machines came back.
-        on_aws.events(minutes=2 * 24 * 60)
+    for _ in range(2):  # For a week it remembers which nodes came back.
+        on_aws.events(minutes=7 * 24 * 60)
     on_aws.events(minutes=10)
     assert json.loads(backplane.objects[HEAD])["overflow"] is None

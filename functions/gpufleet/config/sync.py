@@ -31,6 +31,12 @@ class Settings(ConfigModel):
     """For how much observed time a group must be short before `group.short`."""
     shortfall_tolerance: float = Field(default=0.05, ge=0, le=1)
     """The share of `desired_nodes` that may be missing without a group being short."""
+    critical_share: float = Field(default=0.25, ge=0, le=1)
+    """A `cluster.incident` is critical if this share of a group is down, and more than one node."""
+    maintenance_after: Duration = timedelta(hours=2)
+    """For how long a node may be in maintenance before it counts towards `group.short`."""
+    warn_before: Duration = timedelta(days=7)
+    """How long before a group's capacity ends `capacity.expiring` is raised."""
     owner_labels: Words = ("owner", "team")
     """The first of these labels on a node, else on its cluster, is its `owner`."""
     machine_types: dict[str, MachineType] = Field(default_factory=dict)

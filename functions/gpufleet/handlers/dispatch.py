@@ -43,6 +43,8 @@ class Dispatcher:
         logger.info("tick", scopes=len(targets), due=len(due), unsynced=unsynced)
         count(UNSYNCED, len(failures) + len(unsynced))
         count(TICKS, 1, cloud=sources[0].cloud)
+        for result in engine.end_abandoned(targets, failures, sources[0].cloud):
+            logger.warning("scope left the config", extra=result.summary())
 
     def take_event(self, scope: Scope, event: dict[str, Any], arrived_at: datetime) -> None:
         """If the config leads to the scope, keep the event's evidence and ask for a sync, even if idle."""

@@ -71,7 +71,8 @@ class Worker:
 
 @cache
 def _worker() -> Worker:
-    return Worker(Fleet(deployed_config()), os.environ[QUEUE_VARIABLE])
+    queue_url = os.environ[QUEUE_VARIABLE]
+    return Worker(Fleet(deployed_config(), stack=queue_url), queue_url)
 
 
 @logger.inject_lambda_context

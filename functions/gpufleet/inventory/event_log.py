@@ -95,7 +95,7 @@ class EventLog:
         for key, time, lines in spool:
             clusters = context.clusters[key]
             for event in self._parsed(key, filter(_sieve(wanted, clusters), filter(first, lines))):
-                if matching.matches(event) and wanted.allows_event(event, clusters, context.node_names):
+                if matching.matches(event) and wanted.allows_event(event.data, clusters, context.node_names):
                     # A commit that was made with a wrong clock has its corrected time only in its header.
                     yield event if event.time == time else event.model_copy(update={"time": time})
 

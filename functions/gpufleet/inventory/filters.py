@@ -13,7 +13,7 @@ from gpufleet.model.names import label_in, names_of
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.support.values import did_you_mean
-from gpufleet_schemas import Cluster, Event, EventData, Group, Node
+from gpufleet_schemas import Cluster, EventData, Group, Node
 from gpufleet_schemas.records import ClusterState, NodeState
 
 Choice = str | Sequence[str] | None
@@ -168,10 +168,10 @@ class Filter:
         )
 
     def allows_event(
-        self, event: Event, clusters: Mapping[str, Cluster], node_names: Mapping[str, str | None]
+        self, data: EventData, clusters: Mapping[str, Cluster], node_names: Mapping[str, str | None]
     ) -> bool:
         """`clusters` are its scope's at the time. An incident's node is named in `node_names`. Both by id."""
-        data, record = event.data, event.data.record
+        record = data.record
         if data.cluster_id:
             concerned = [clusters[data.cluster_id]] if data.cluster_id in clusters else []
         else:

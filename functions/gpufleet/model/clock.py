@@ -18,6 +18,8 @@ from gpufleet_schemas.base import Time
 T = TypeVar("T")
 
 CONFIRMED_AFTER = timedelta(days=1)
+CLOUDS_TIME = {"is_the_clouds": True}
+"""Marks a field whose time no clock of ours has set, so that a rewind leaves it alone."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,12 @@ class Clock:
         return min((each.time for each in self.rewinds if sequence <= each.sequence), default=None)
 
 
+def waited(since: datetime | None, now: datetime, leap: Leap | None) -> timedelta:
+    """Time that the scope leapt over does not count, since a wrong clock must end no incident or alert."""
+    since = since or now
+    return now - since - (leap.length if leap and leap.start and since <= leap.start else timedelta())
+
+
 def no_later_than(limit: datetime, value: T) -> T:
     """A copy in which every time is at most `limit`. It must hold no record, whose times are the cloud's."""
     lowered: Any = value
@@ -64,9 +72,8 @@ def no_later_than(limit: datetime, value: T) -> T:
     elif isinstance(value, BaseModel):
         lowered = value.model_copy(update=no_later_than(limit, dict(value)))
     elif is_dataclass(value) and not isinstance(value, type):
-        lowered = replace(
-            value, **{f.name: no_later_than(limit, getattr(value, f.name)) for f in fields(value)}
-        )
+        ours = (f.name for f in fields(value) if f.metadata != CLOUDS_TIME)
+        lowered = replace(value, **{name: no_later_than(limit, getattr(value, name)) for name in ours})
     if isinstance(lowered, Incident) and lowered.closed_at and lowered.repair_minutes is not None:
         minutes = (lowered.closed_at - lowered.opened_at).total_seconds() / 60
         lowered = lowered.model_copy(update={"repair_minutes": min(minutes, lowered.repair_minutes)})

@@ -1,16 +1,16 @@
 """A scope's head: the one object that is ever rewritten, and the root of all that is committed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer
 
-from gpufleet.model.clock import Clock
+from gpufleet.model.clock import CLOUDS_TIME, Clock
 from gpufleet.model.evidence import Verdict
 from gpufleet.model.scope import Scope
-from gpufleet_schemas import Incident
+from gpufleet_schemas import EventData, Incident
 from gpufleet_schemas.base import Time
 
 FRESH_INTERVALS = 3
@@ -54,6 +54,8 @@ class ReadStatus:
     held_since: Time | None = None
     """When its removal, or that of many of its nodes, was first seen and held."""
     first_read_at: Time | None = None
+    cause: str | None = None
+    """The call and the kind of its error, which reads that fail alike have in common."""
 
     def observed_until(
         self, next_read: datetime, next_interval: timedelta = timedelta.max
@@ -65,6 +67,10 @@ class ReadStatus:
         interval = min(timedelta(seconds=self.interval_seconds), next_interval)
         is_in_time = next_read - self.read_at <= FRESH_INTERVALS * interval
         return next_read if is_in_time else self.read_at + interval
+
+    def is_overdue(self, now: datetime, interval: timedelta) -> bool:
+        """Whether it has failed for long enough to alert."""
+        return self.failing_since is not None and now - self.failing_since >= FRESH_INTERVALS * interval
 
     def is_stale(self, now: datetime) -> bool:
         return bool(self.error or self.held_since) or self.observed_until(now) != now
@@ -158,6 +164,19 @@ class OpenIncident:
     standby_ready_at: Time | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class EndedIncident:
+    """What tells a node that keeps failing from one that fails for the first time."""
+
+    node_id: str
+    opened_at: Time
+    closed_at: Time
+
+    @classmethod
+    def of(cls, incident: Incident) -> "EndedIncident":
+        return cls(incident.node_id, incident.opened_at, incident.closed_at or incident.opened_at)
+
+
 @dataclass(frozen=True)
 class OpenAlert:
     alert_id: str
@@ -168,6 +187,18 @@ class OpenAlert:
     clusters: tuple[str, ...] = ()
     owners: tuple[str, ...] = ()
     incidents: tuple[Incident, ...] = ()
+    summary: str = ""
+    """Empty for an alert that format 1 stored."""
+    due_at: Time | None = field(default=None, metadata=CLOUDS_TIME)
+    covers: tuple[str, ...] = ()
+    """What else it speaks for: flapping nodes, clusters that fail alike, or days of maintenance."""
+
+    @classmethod
+    def of(
+        cls, name: str, subject: str, raised_at: datetime, told: EventData, covers: Iterable[str] = ()
+    ) -> "OpenAlert":
+        about = told.clusters, told.owners, told.incidents, told.summary, told.due_at
+        return cls(told.alert_id or "", name, subject, told.severity, raised_at, *about, tuple(covers))
 
 
 @dataclass(frozen=True)
@@ -181,6 +212,10 @@ class Health:
     alerts: tuple[OpenAlert, ...] = ()
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
     """What outside evidence says of machines, by instance id."""
+    ended: tuple[EndedIncident, ...] = ()
+    """Those of the last week, of the nodes that are still there."""
+    maintenance_since: Mapping[str, Time] = field(default_factory=dict)
+    """When each node that is in maintenance was first seen so."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +251,8 @@ class Head:
     """By each bus's ARN, or its name until it is reached. A scope that has never had a bus has none."""
     stack_settings: Mapping[str, str] | None = None
     """If a deployed stack syncs the scope, the settings that any other sync must share."""
+    writer: str | None = None
+    """Stands for the stack, or the config file and its machine, that syncs the scope."""
     overflow: str | None = None
     """The key of the object that holds what grows with the number of nodes, if that is large."""
 

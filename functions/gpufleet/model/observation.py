@@ -26,6 +26,8 @@ class Traits:
     """The native states of a node whose machine the cloud cannot find."""
     self_sizing_kinds: tuple[str, ...] = ()
     """In clusters of these kinds the desired size falls by itself when a node is terminated."""
+    sign_in_operations: tuple[str, ...] = ()
+    """The calls that enter an account. If one is denied, it is denied in all of the account's regions."""
     takes_evidence: bool = False
     """Something outside the cloud's API reports on its machines' health."""
     repairs_itself: Callable[[Cluster], bool] = lambda cluster: False
@@ -46,6 +48,9 @@ class Run:
     """The interval for as long as the scope has never held a cluster."""
     shortfall_after: timedelta
     shortfall_tolerance: float
+    critical_share: float
+    maintenance_after: timedelta
+    warn_before: timedelta
     supplies: Mapping[str, Sequence[str]]
     """The fields that each of the cloud's optional operations supplies."""
     traits: Traits
@@ -71,6 +76,16 @@ class Move(NamedTuple):
     since: datetime
 
 
+class Lockout(NamedTuple):
+    """An account of several scopes cannot be entered."""
+
+    is_spoken_for: bool
+    """Another of its scopes raises the alert."""
+    clusters: tuple[str, ...] = ()
+    owners: tuple[str, ...] = ()
+    """Those of all its scopes."""
+
+
 @dataclass(frozen=True)
 class Observation:
     """What was read completely is kept apart from what was not."""
@@ -93,8 +108,11 @@ class Observation:
     """Those that failed, by what they list. Their known clusters are in `unread`."""
     blind_spots: tuple[BlindSpot, ...] = ()
     evidence: Sequence[Evidence] = ()
+    lockout: Lockout | None = None
     is_retirement: bool = False
     """The cloud was not asked: the scope is being ended, or that is being undone."""
+    is_abandonment: bool = False
+    """The cloud was not asked: the config that synced the scope no longer leads to it."""
     warnings: tuple[str, ...] = ()
     described_through: datetime | None = None
     undescribed: tuple[str, ...] | None = None

@@ -9,7 +9,7 @@ from itertools import chain
 
 from gpufleet.model.change_set import FORMAT, ChangeSetHeader, PackedEvent
 from gpufleet.model.evidence import Evidence
-from gpufleet.model.head import Chain, Head, Health, Reads, ReadStatus
+from gpufleet.model.head import Chain, Head, Reads, ReadStatus
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.snapshot import Snapshot, nodes_by_id
 from gpufleet.reconcile.alerts import review_alerts
@@ -46,11 +46,21 @@ def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> C
 
 def reconcile_faults(run: Run, head: Head, previous: Snapshot, faults: Sequence[Evidence]) -> Commit:
     """Announces reported faults before the cloud is read, since their repair may be over by then."""
+    return _unread_commit(run, head, previous, Observation(), taken_in(head.health, faults))
+
+
+def reconcile_abandonment(run: Run, head: Head, previous: Snapshot) -> Commit:
+    """Ends the alerts of a scope that nothing will sync. Its records stay, and go stale."""
+    return _unread_commit(run, head, previous, Observation(is_abandonment=True), head.health.verdicts)
+
+
+def _unread_commit(
+    run: Run, head: Head, previous: Snapshot, found: Observation, verdicts: Verdicts
+) -> Commit:
     reads = head.reads
     unchanged = Accepted(previous, reads.listing, reads.clusters, {}, reads.missing)
-    verdicts = taken_in(head.health, faults)
     head = replace(head, clock=next_clock(run, head, was_listed=False)[0])
-    return _commit(run, head, previous, Observation(), unchanged, reads, verdicts, is_baseline=False)
+    return _commit(run, head, previous, found, unchanged, reads, verdicts, is_baseline=False)
 
 
 def _commit(
@@ -75,12 +85,12 @@ def _commit(
     progress = track_incidents(run, head.health, current, accepted.observed.keys(), nodes, head.clock.leap)
     if run.traits.takes_evidence:
         verdicts = with_repairs(verdicts, progress.changed.values(), run.time)
-    context = Context(run, previous, current, found.moved)
-    alerts = review_alerts(context, head.health, reads, accepted, progress)
+    context = Context(run, previous, current, found.moved, head.clock.leap)
+    health, alerts = review_alerts(context, head.health, reads, found, accepted, progress)
     drafts = chain(
         [baseline_draft(context)] if is_baseline else (),
-        record_drafts(context, differences, progress.stories),
-        alerts.drafts,
+        record_drafts(context, differences, progress.stories, accepted.vanished),
+        alerts,
     )
     events = numbered(run, drafts, last.last_event + 1)
 
@@ -106,7 +116,7 @@ def _commit(
             baseline=snapshot_key if is_baseline else last.baseline,
             last_event=last.last_event + len(events),
         )
-    health = Health(progress.not_ready, progress.open, alerts.short_seconds, alerts.open, verdicts)
+    health = replace(health, not_ready=progress.not_ready, incidents=progress.open, verdicts=verdicts)
     next_head = replace(head, run_id=run.id, time=run.time, chain=committed, reads=reads, health=health)
     return Commit(next_head, current, snapshot_is_new, change_set, events)
 

@@ -1,13 +1,14 @@
 """Words a sync's events, and fills in their context so that a subscriber needs no second look-up."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator, Mapping, Set
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from gpufleet.model.change_set import PackedEvent
+from gpufleet.model.clock import Leap, waited
 from gpufleet.model.observation import Move, Run
-from gpufleet.model.snapshot import Packed, Snapshot, nodes_by_id
+from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, Snapshot, nodes_by_id
 from gpufleet.reconcile.diff import Difference, Differences
 from gpufleet.reconcile.incident_table import NodeStory
 from gpufleet.support.values import counted, distinct, only
@@ -49,8 +50,11 @@ def numbered(run: Run, drafts: Iterable[Draft], first: int) -> list[PackedEvent]
 class Context:
     """What is known of the scope in this sync, as events tell it."""
 
-    def __init__(self, run: Run, previous: Snapshot, current: Snapshot, moved: Mapping[str, Move]) -> None:
+    def __init__(
+        self, run: Run, previous: Snapshot, current: Snapshot, moved: Mapping[str, Move], leap: Leap | None
+    ) -> None:
         self.run, self.current, self.moved = run, current, moved
+        self.waited = partial(waited, now=run.time, leap=leap)
         self.known: Snapshot = {**previous, **current}
         """Every cluster of this sync, removed ones as they last were."""
         self.previous = previous
@@ -111,8 +115,12 @@ class Context:
         return about | totals | {"reason": record.state_reason}
 
     @cached_property
+    def nodes(self) -> Mapping[str, Packed[Node]]:
+        return nodes_by_id(self.current)
+
+    @cached_property
     def _ready(self) -> Counter[tuple[str, str]]:
-        nodes = nodes_by_id(self.current).values()
+        nodes = self.nodes.values()
         return Counter((node.cluster_id, node.group) for node in nodes if node.state == "ready")
 
 
@@ -159,28 +167,39 @@ def baseline_draft(context: Context) -> Draft:
 
 
 def record_drafts(
-    context: Context, differences: Differences, stories: Mapping[str, NodeStory]
+    context: Context, differences: Differences, stories: Mapping[str, NodeStory], vanished: Set[str]
 ) -> Iterator[Draft]:
     """One event for each record that differs. Parents arrive before their children and leave after them."""
     parents: list[Difference[Cluster | Group]] = [*differences.clusters, *differences.groups]
-    yield from (_parent_draft(context, parent) for parent in parents if parent.after)
+    yield from (_parent_draft(context, parent, vanished) for parent in parents if parent.after)
     for node in sorted(differences.nodes, key=lambda difference: difference.before is None):
         yield _node_draft(context, node, stories[node.latest.id])
-    yield from (_parent_draft(context, parent) for parent in reversed(parents) if not parent.after)
+    yield from (_parent_draft(context, parent, vanished) for parent in reversed(parents) if not parent.after)
 
 
-def _parent_draft(context: Context, difference: Difference[Cluster | Group]) -> Draft:
+def _parent_draft(context: Context, difference: Difference[Cluster | Group], vanished: Set[str]) -> Draft:
     record = difference.latest.record()
     verb, detail = _plain_verb(difference)
     if isinstance(record, Group):
         summary, severity = f"Group {record.name} of {record.cluster_name} {verb}{detail}", "info"
     elif difference.turns_failed:
         summary, severity = f"Cluster {record.name or record.native_id} failed{_because(record)}", "critical"
+    elif record.id in vanished and len(lost := _gpu_nodes_lost_with(context, record.id)) > 1:
+        size = f"{counted(len(lost), 'node')} ({counted(_count_gpus(lost), 'GPU')})"
+        summary = f"Cluster {record.name or record.native_id} vanished with {size}, and no sign of deletion"
+        severity = "critical"
     else:
         move = context.moved.get(record.id)
         what = f"moved to {move.scope}" if move else verb + detail
         summary, severity = f"Cluster {record.name or record.native_id} {what}", "info"
     return _record_draft(context, difference, record, verb, summary, severity)
+
+
+def _gpu_nodes_lost_with(context: Context, cluster_id: str) -> list[Packed[Node]]:
+    """An unrecognised machine type may well have GPUs."""
+    held, soon = context.previous[cluster_id], context.run.time + ENDS_EARLY_BY
+    gone = (node for node in held.nodes.values() if node.id not in context.nodes and node.gpu_count != 0)
+    return [node for node in gone if node.state != "terminating" and not held.is_ending(node.group, soon)]
 
 
 def _node_draft(context: Context, difference: Difference[Node], story: NodeStory) -> Draft:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpufleet.model.change_set import Gap
 from gpufleet.model.head import Reads, ReadStatus
@@ -17,6 +17,9 @@ from gpufleet.model.observation import Observation, Run
 from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, PackedCluster, Snapshot, nodes_by_id
 from gpufleet.support.values import counted
 from gpufleet_schemas import Node
+
+if TYPE_CHECKING:
+    from gpufleet.support.failures import CloudError
 
 _BULK_SHARE = 0.25
 _BULK_NODES = 3
@@ -33,6 +36,8 @@ class Accepted(NamedTuple):
     missing: Mapping[str, datetime]
     gaps: Sequence[Gap] = ()
     warnings: Sequence[str] = ()
+    vanished: Set[str] = frozenset()
+    """The clusters that are removed although nothing showed that they were being deleted."""
 
 
 def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interval: timedelta) -> Accepted:
@@ -103,7 +108,10 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
         if waiting := {node.id: node for node in left if node.group in snapshot[id].groups}:
             snapshot[id] = replace(snapshot[id], nodes={**snapshot[id].nodes, **waiting})
             missing |= dict.fromkeys(waiting, now)
-    return Accepted(snapshot, listing, statuses, observed, missing, gaps, warnings)
+    vanished = (
+        (confirmed & previous.keys()) - snapshot.keys() - found.dead - found.excluded - found.moved.keys()
+    )
+    return Accepted(snapshot, listing, statuses, observed, missing, gaps, warnings, vanished)
 
 
 def _vanished(
@@ -190,8 +198,9 @@ def _fresh(last: ReadStatus, now: datetime, interval: timedelta, name: str | Non
     )
 
 
-def failing(status: ReadStatus, error: Exception, now: datetime) -> ReadStatus:
-    return replace(status, error=str(error), failing_since=status.failing_since or now)
+def failing(status: ReadStatus, error: "CloudError", now: datetime) -> ReadStatus:
+    since, cause = status.failing_since or now, " ".join(filter(None, [error.operation, error.kind]))
+    return replace(status, error=str(error), failing_since=since, cause=cause)
 
 
 def _gap(

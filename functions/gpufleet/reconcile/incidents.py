@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from gpufleet.model.clock import Leap
+from gpufleet.model.clock import Leap, waited
 from gpufleet.model.head import Health, NotReady, OpenIncident
 from gpufleet.model.observation import Run
 from gpufleet.model.snapshot import Packed, Snapshot
@@ -216,13 +216,9 @@ def _unwanted(
         surplus = vacancies[max(0, groups.lacking(group) or 0) :]
         # Where the size does not tell whether a node is still wanted, only time does.
         is_told = groups.size_tells(group)
-        yield from (each.node_id for each in surplus if is_told or _waited(each, now, leap) >= _PATIENCE)
-
-
-def _waited(vacancy: OpenIncident, now: datetime, leap: Leap | None) -> timedelta:
-    """Time that the scope leapt over does not count, since a wrong clock must end no incident."""
-    since = vacancy.vacant_since or now
-    return now - since - (leap.length if leap and leap.start and since <= leap.start else timedelta())
+        yield from (
+            each.node_id for each in surplus if is_told or waited(each.vacant_since, now, leap) >= _PATIENCE
+        )
 
 
 def _vacancies(tracks: Mapping[str, Track]) -> dict[GroupKey, list[OpenIncident]]:

@@ -8,10 +8,20 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from gpufleet.model.change_set import ChangeSet, PackedEvent
-from gpufleet.model.head import FRESH_INTERVALS, Health, NotReady, OpenAlert, OpenIncident, Reads, ReadStatus
-from gpufleet.model.snapshot import Snapshot, from_lines, nodes_by_id
+from gpufleet.model.head import (
+    FRESH_INTERVALS,
+    EndedIncident,
+    Health,
+    NotReady,
+    OpenAlert,
+    OpenIncident,
+    Reads,
+    ReadStatus,
+)
+from gpufleet.model.snapshot import Snapshot, from_lines, groups_by_id, nodes_by_id
+from gpufleet.reconcile.alerts.reads import is_of_several_clusters
 from gpufleet.store.chain import PARENTS_FIRST
-from gpufleet_schemas import Incident
+from gpufleet_schemas import Event, Incident
 from gpufleet_schemas.events import RECORD_EVENTS, RESOLUTIONS
 
 
@@ -59,9 +69,9 @@ def health_after(change_sets: Iterable[ChangeSet], snapshot: Snapshot, time: dat
         for packed in map(PackedEvent.of, change_set.events):
             if packed.name in RESOLUTIONS:
                 event = packed.event()
-                id, told = event.data.alert_id or "", event.data
-                about = told.clusters, told.owners, told.incidents
-                alerts[id] = OpenAlert(id, event.name, event.subject, told.severity, header.time, *about)
+                covers = _covered_by(event, snapshot)
+                alert = OpenAlert.of(event.name, event.subject, header.time, event.data, covers)
+                alerts[alert.alert_id] = alert
             elif packed.name in RESOLUTIONS.values():
                 alerts.pop(packed.event().data.alert_id or "", None)
         for ended in (each for each in header.incidents if each.closed_at):
@@ -75,7 +85,8 @@ def health_after(change_sets: Iterable[ChangeSet], snapshot: Snapshot, time: dat
         place = node or incident
         vacant_since = None if node and node.state != "terminating" else time
         open[id] = OpenIncident(incident, place.cluster_id, place.group, id, machine, vacant_since)
-    groups = {group.id for held in snapshot.values() for group in held.groups.values()}
+    groups = groups_by_id(snapshot)
+    subjects = {"group.short": groups, "capacity.expiring": groups, "maintenance.scheduled": snapshot}
     return Health(
         not_ready={
             id: left_service.get(id) or NotReady(None, node.instance_id)
@@ -83,21 +94,36 @@ def health_after(change_sets: Iterable[ChangeSet], snapshot: Snapshot, time: dat
             if node.state != "ready"
         },
         incidents=tuple(open.values()),
-        short_seconds={alert.subject: 0 for alert in alerts.values() if alert.subject in groups},
+        short_seconds={
+            alert.subject: 0
+            for alert in alerts.values()
+            if alert.name == "group.short" and alert.subject in groups
+        },
         alerts=tuple(
             replace(alert, incidents=tuple(incidents.get(i.incident_id, i) for i in alert.incidents))
             for alert in alerts.values()
-            if alert.name != "group.short" or alert.subject in groups
+            if alert.name not in subjects or alert.subject in subjects[alert.name]
         ),
+        ended=tuple(EndedIncident.of(each) for each in incidents.values() if each.closed_at),
     )
+
+
+def _covered_by(alert: Event, snapshot: Snapshot) -> list[str]:
+    """What its event tells of `OpenAlert.covers`."""
+    if alert.name == "maintenance.scheduled" and alert.data.due_at:
+        return [str(alert.data.due_at.date())]
+    if alert.name == "sync.stale" and is_of_several_clusters(alert.subject):
+        return [id for id, held in snapshot.items() if held.cluster.name in alert.data.clusters]
+    return []
 
 
 def reads_at(time: datetime, snapshot: Snapshot, health: Health, scope: str, interval: timedelta) -> Reads:
     """As if all was last read then, but for what `sync.stale` says had long been unreadable."""
     failing_since = {
-        alert.subject: alert.raised_at - FRESH_INTERVALS * interval
+        subject: alert.raised_at - FRESH_INTERVALS * interval
         for alert in health.alerts
         if alert.name == "sync.stale"
+        for subject in alert.covers or [alert.subject]
     }
 
     def status(id: str, name: str | None) -> ReadStatus:

@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json
 from gpufleet.errors import DamageError, NewerFormatError
 from gpufleet.model.change_set import FORMAT, ChangeSetHeader, Versioned
 from gpufleet.model.evidence import Verdict
-from gpufleet.model.head import FIRST_BUS, Head, Health, NotReady, OpenAlert, OpenIncident
+from gpufleet.model.head import FIRST_BUS, EndedIncident, Head, Health, NotReady, OpenAlert, OpenIncident
 from gpufleet.store.layout import CommitName
 from gpufleet_schemas.base import Model, Time
 
@@ -35,6 +35,8 @@ class Overflow(Versioned):
     incidents: tuple[OpenIncident, ...]
     alerts: tuple[OpenAlert, ...]
     verdicts: Mapping[str, Verdict]
+    ended: tuple[EndedIncident, ...] = ()
+    maintenance_since: Mapping[str, Time] = {}
 
 
 class _OverflowLine(Model):
@@ -84,6 +86,8 @@ def overflow_of(head: Head) -> Overflow:
         incidents=health.incidents,
         alerts=health.alerts,
         verdicts=health.verdicts,
+        ended=health.ended,
+        maintenance_since=health.maintenance_since,
     )
 
 
@@ -121,6 +125,8 @@ def with_overflow(head: Head, more: Overflow) -> Head:
             incidents=more.incidents,
             alerts=more.alerts,
             verdicts=more.verdicts,
+            ended=more.ended,
+            maintenance_since=more.maintenance_since,
         ),
     )
 

@@ -1,6 +1,6 @@
 """A store's heads, and the snapshots that they name. Change sets are read in `chain.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -77,6 +77,9 @@ class Ledger:
 
     def sound_heads(self, damage: Damage, wanted: Callable[[str], bool] = lambda cloud: True) -> list[Head]:
         return self.each_head(lambda head: head, damage, wanted)
+
+    def heads_of(self, scopes: Iterable[Scope], damage: Damage) -> list[Head]:
+        return damage.each(lambda scope: self.head(scope).head, scopes)
 
     def headless_scopes(self, listed: list[Scope]) -> list[Scope]:
         """The scopes that have a folder of change sets, other than these."""

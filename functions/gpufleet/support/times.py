@@ -48,6 +48,13 @@ def parse_window(since: When | None, until: When | None, now: datetime) -> tuple
     return start, end
 
 
+def in_brief(span: timedelta) -> str:
+    """As `5m`, `3h 20m` or `39d 4h`."""
+    hours, minutes = divmod(max(0, int(span.total_seconds())) // 60, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days}d {hours}h" if days else f"{hours}h {minutes}m" if hours else f"{minutes}m"
+
+
 def midnight(day: date) -> datetime:
     return datetime(day.year, day.month, day.day, tzinfo=UTC)
 

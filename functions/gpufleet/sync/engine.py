@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from functools import cache, cached_property, partial
@@ -27,9 +28,10 @@ from gpufleet.model.head import Head
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
-from gpufleet.reconcile import Commit, reconcile, reconcile_faults
+from gpufleet.reconcile import Commit, reconcile, reconcile_abandonment, reconcile_faults
 from gpufleet.reconcile.clock import with_clock_corrected
 from gpufleet.reconcile.verdicts import news_in
+from gpufleet.store.damage import Damage
 from gpufleet.store.evidence import read_evidence
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName
 from gpufleet.store.ledger import HeadAt, Ledger
@@ -43,7 +45,13 @@ from gpufleet.sync.collect import Collector, blind_spot
 from gpufleet.sync.commit import write_commit
 from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, merge
-from gpufleet.sync.neighbours import ForeignSyncError, Role, moved_clusters, with_stack_settings
+from gpufleet.sync.neighbours import (
+    ForeignSyncError,
+    Role,
+    account_lockout,
+    moved_clusters,
+    with_stack_settings,
+)
 from gpufleet_schemas import Event
 
 # The rest of the deadline is for committing and publishing.
@@ -104,6 +112,9 @@ def new_run(
         idle_interval=settings.idle_interval if discovered else settings.interval,
         shortfall_after=settings.shortfall_after,
         shortfall_tolerance=settings.shortfall_tolerance,
+        critical_share=settings.critical_share,
+        maintenance_after=settings.maintenance_after,
+        warn_before=settings.warn_before,
         supplies={operation.name: operation.supplies for operation in cloud.operations},
         traits=cloud.traits,
         console_url=cloud.console_url,
@@ -115,8 +126,15 @@ def new_run(
 
 class Engine:
     def __init__(
-        self, settings: Config, ledger: Ledger, bus: Bus | None, clock: Callable[[], datetime]
+        self,
+        settings: Config,
+        ledger: Ledger,
+        bus: Bus | None,
+        clock: Callable[[], datetime],
+        writer: str | None = None,
     ) -> None:
+        """`writer` is what `Head.writer` says of the scopes that this syncs."""
+        self.writer = writer
         self.settings, self.ledger, self.bus = settings, ledger, bus
         self.sessions = Sessions()
         self.now = clock
@@ -208,6 +226,43 @@ class Engine:
 
         return self._reported(scope, work)
 
+    def end_abandoned(
+        self, targets: Sequence[Target], failures: Sequence[SyncResult], cloud: str | None = None
+    ) -> list[SyncResult]:
+        """End the alerts of the scopes that this writer has synced, and that its config no longer leads to.
+
+        The arguments are what `targets` found. A stack names its `cloud`, and also takes the scopes that
+        were last synced before writers were noted.
+        """
+        ours, labels = {self.writer, *[None] * bool(cloud)}, {failure.scope for failure in failures}
+        unsure = [source for source in self.settings.sources if source.label in labels]
+        synced = labels | {str(target.scope) for target in targets}
+
+        def is_left(scope: Scope) -> bool:
+            is_unsure = any(source.may_cover(scope) for source in unsure)
+            return cloud in (None, scope.cloud) and str(scope) not in synced and not is_unsure
+
+        def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
+            head = start.head
+            if not (head.health.alerts and head.writer in ours):
+                return start, SyncResult(head.scope, "skipped")
+            commit = reconcile_abandonment(self._run(head), head, self.ledger.snapshot(head))
+            at, result = self._commit(start, commit)
+            note = "it has left the config, so its alerts were ended. `gpufleet retire` ends its records."
+            return at, SyncResult(head.scope, "skipped", packed_events=result.packed_events, warnings=(note,))
+
+        heads = []
+        # The syncs report a store that fails, and the next of them tries this again.
+        with suppress(StoreError), deadline(self.settings.deadline.total_seconds() * _EARLY_PUBLISHING_SHARE):
+            heads = self.ledger.heads_of(
+                filter(is_left, self.ledger.scopes() if self.writer else ()), Damage()
+            )
+        own = [head for head in heads if head.writer in ours]
+        waiting = [
+            head for head in own if head.health.alerts or (self.bus and head.unpublished(self.bus.name))
+        ]
+        return run_each(lambda head: self._reported(head.where, work), waiting)
+
     def reader_of(self, target: Target, caller: Caller) -> Callable[[], Reader]:
         """A function that opens a fresh reader of the scope each time it is called."""
         catalogue = Catalogue(target.scope.cloud, self.settings.machine_types)
@@ -229,7 +284,9 @@ class Engine:
         open_reader = self.reader_of(target, caller)
         collector = Collector(open_reader, target.sources, caller, self.settings, head.reads)
         previous, found = collector.collect(lambda: known or self.ledger.snapshot(head))
-        if not found.error:
+        if found.error:
+            found = replace(found, lockout=account_lockout(self.ledger, run, head, found.error))
+        else:
             absent = previous.keys() - found.read.keys() - found.unread.keys() - found.excluded - found.dead
             found = replace(found, moved=moved_clusters(self.ledger, head, absent))
         if cloud.node_operation and found.read:
@@ -258,7 +315,7 @@ class Engine:
         # A sync that began after the request has answered it, even if it could not read everything.
         if requested_at and head.time and requested_at < head.time <= self.now() and not news:
             return start, SyncResult(head.scope, "skipped")
-        head = with_stack_settings(head, self.settings, target.sources, role)
+        head = with_stack_settings(head, self.settings, target.sources, role, self.writer)
         head = with_clock_corrected(head, self.now(), self.settings.interval, evidence)
         known, first = None, SyncResult(head.scope, "synced")
         if faults := [each for each in news if each.fault]:

@@ -10,18 +10,22 @@ from typing import Literal
 from gpufleet.adapter.source import Source
 from gpufleet.config import Config
 from gpufleet.errors import StoreError
-from gpufleet.model.head import Head
-from gpufleet.model.observation import Move
+from gpufleet.model.head import FRESH_INTERVALS, Head
+from gpufleet.model.observation import Lockout, Move, Run
 from gpufleet.model.scope import Scope
+from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
+from gpufleet.support.failures import BadCredentials, CloudError, Denied
 from gpufleet.support.threads import run_each
+from gpufleet.support.values import distinct
 
 Role = Literal["stack", "guest", "heir"]
 """Who syncs: the deployed stack, anyone else, or someone who takes a scope over from a stack that is gone."""
 
 # The keys that decide what a sync records, alerts on or deletes.
 _SHARED_KEYS = {
-    *("interval", "shortfall_after", "shortfall_tolerance"),
+    *("interval", "shortfall_after", "shortfall_tolerance", "critical_share"),
+    *("maintenance_after", "warn_before"),
     *("owner_labels", "machine_types", "groups", "retention"),
 }
 _MAX_VALUE_CHARACTERS = 200
@@ -31,15 +35,17 @@ class ForeignSyncError(StoreError):
     """A deployed stack writes this store, with other settings."""
 
 
-def with_stack_settings(head: Head, config: Config, sources: Sequence[Source], role: Role) -> Head:
+def with_stack_settings(
+    head: Head, config: Config, sources: Sequence[Source], role: Role, writer: str | None
+) -> Head:
     """The head to build on. Guarantee 10: a stray sync cannot hurt the stack's."""
     filters = sorted({source.cluster_filters for source in sources})
     own = shared_settings(config) | {"cluster filters": _brief(filters if all(filters) else [])}
     if role == "guest":
         # Guard: a sync whose settings differ from the stack's is refused.
         refuse_other_settings(head, own)
-        return head
-    return replace(head, stack_settings=own if role == "stack" else None)
+        return head if head.stack_settings else replace(head, writer=writer)
+    return replace(head, stack_settings=own if role == "stack" else None, writer=writer)
 
 
 def shared_settings(config: Config) -> dict[str, str]:
@@ -84,3 +90,37 @@ def moved_clusters(ledger: Ledger, head: Head, absent: Set[str]) -> dict[str, Mo
 
     others = [s for s in ledger.scopes() if s.cloud == head.where.cloud and s != head.where] if absent else []
     return {id: move for moves in run_each(moves_to, others) for id, move in moves.items()}
+
+
+def account_lockout(ledger: Ledger, run: Run, head: Head, error: CloudError) -> Lockout | None:
+    """If this scope is about to alert that its account cannot be entered, what the account's others say.
+
+    The scope that has failed longest speaks for all, so they agree without a lock.
+    """
+    is_refused = isinstance(error, Denied) and error.operation in run.traits.sign_in_operations
+    is_due = head.reads.listing.is_overdue(run.time, run.interval) and not _has_alerted(head)
+    if not (is_due and (is_refused or isinstance(error, BadCredentials))):
+        return None
+    damage, account = Damage(), (run.scope.cloud, run.scope.account)  # Each scope reports its own damage.
+    scopes = [each for each in ledger.scopes() if (each.cloud, each.account) == account and each != run.scope]
+    others = [other for other in ledger.heads_of(scopes, damage) if not other.retired]
+
+    def comes_first(other: Head) -> bool:
+        theirs, ours = other.reads.listing, head.reads.listing
+        is_synced = other.time is not None and run.time - other.time <= FRESH_INTERVALS * run.interval
+        is_earlier = (
+            (theirs.failing_since, other.scope) < (ours.failing_since, head.scope) if theirs.error else False
+        )
+        return is_synced and theirs.error == str(error) and (is_earlier or _has_alerted(other))
+
+    if any(map(comes_first, others)):
+        return Lockout(is_spoken_for=True)
+    if not any(other.reads.listing.error == str(error) for other in others):
+        return None
+    clusters = [held for found in damage.each(ledger.snapshot, [head, *others]) for held in found.values()]
+    owners = distinct(record.owner for held in clusters for record in held)
+    return Lockout(False, distinct(held.cluster.name for held in clusters), owners)
+
+
+def _has_alerted(head: Head) -> bool:
+    return any(alert.name == "sync.stale" and alert.subject == head.scope for alert in head.health.alerts)

@@ -116,7 +116,8 @@ STORIES = {
             1: lambda life: life.buy_plan(timedelta(minutes=35)),
             6: lambda life: life.shut_down(*life.cluster.nodes),
             36: Life.expire_plan,
-        }
+        },
+        alerts=("capacity.expiring", "capacity.expiry_resolved"),
     ),
     "the cluster is deleted": Story({2: delete, 7: lambda life: life.world.clusters.clear()}),
 }

@@ -10,6 +10,7 @@ from tests.support.stories import POLLS, Story, play
 RESOLVED = ("cluster.incident", "cluster.incident_resolved")
 # Shorter than the default, so that a wait of minutes shows what one of hours would.
 SHORTFALL_AFTER = "10m"
+WARNED = "capacity.expiring", "capacity.expiry_resolved"
 PAST_SHORTFALL = 15
 
 
@@ -156,6 +157,7 @@ STORIES = {
     ),
     "a reservation ends": Story(
         {0: reserve(minutes=4), 4: every(life.shut_down), 6: both(NO_VMS, delete_reservation)},
+        alerts=WARNED,
         quiet_minutes=PAST_SHORTFALL,
     ),
     "a reservation with no end date is deleted": Story(
@@ -166,6 +168,7 @@ STORIES = {
     ),
     "a reservation that cannot be read ends when its VMs said": Story(
         {0: both(reserve(minutes=2), refuse("GetReservation"), run_for(2, 2, 2, 2)), 2: NO_VMS},
+        alerts=WARNED,
         quiet_minutes=PAST_SHORTFALL,
     ),
     "a reservation that cannot be read ends unannounced": Story(
@@ -197,15 +200,18 @@ STORIES = {
     "flex-start VMs come, and are lost long before their end": Story(
         {0: both(FLEX, NO_VMS), 2: both(create_all, run_for(600, 600, 600, 600)), 6: NO_VMS},
         (),
-        ("group.short",),
+        ("capacity.expiring", "group.short"),
         quiet_minutes=20,
     ),
     "a flex-start run ends, and the next is awaited": Story(
         {0: both(FLEX, run_for(2, 2, 2, 2)), 2: NO_VMS, 6: both(create_all, every(life.queue))},
+        alerts=WARNED,
         quiet_minutes=PAST_SHORTFALL,
     ),
     "one flex-start VM ends before the others": Story(
-        {0: both(FLEX, run_for(2, 600, 600, 600)), 2: one(life.delete)}, quiet_minutes=PAST_SHORTFALL
+        {0: both(FLEX, run_for(2, 600, 600, 600)), 2: one(life.delete)},
+        alerts=WARNED,
+        quiet_minutes=PAST_SHORTFALL,
     ),
     "a cluster is first seen after it lost its VMs": Story({0: NO_VMS}, (), ("group.short",), PAST_SHORTFALL),
     "a reserved cluster is first seen after it lost its VMs": Story(

@@ -16,8 +16,8 @@ def shows(status):
     return lambda stage: life.show(stage.node, status)
 
 
-def maintenance(status):
-    return lambda stage: life.set_maintenance(stage.node, status, stage.began + timedelta(minutes=3))
+def maintenance(status, start=3):
+    return lambda stage: life.set_maintenance(stage.node, status, stage.began + timedelta(minutes=start))
 
 
 def both(*steps):
@@ -68,11 +68,12 @@ STORIES = {
     ),
     "planned maintenance moves the VM": Story(
         {
-            1: maintenance("SCHEDULED"),
-            3: maintenance("RUNNING"),
-            4: shows("STARTING"),
-            7: both(shows("RUNNING"), maintenance("SUCCEEDED")),
-        }
+            1: maintenance("SCHEDULED", 8),
+            8: maintenance("RUNNING", 8),
+            9: shows("STARTING"),
+            12: both(shows("RUNNING"), maintenance("SUCCEEDED", 8)),
+        },
+        alerts=("maintenance.scheduled", "maintenance.resolved"),
     ),
     "the VM fails in maintenance": Story(
         {3: maintenance("RUNNING"), 4: shows("ERROR"), 7: both(shows("RUNNING"), maintenance("SUCCEEDED"))},

@@ -38,7 +38,12 @@ class Aws(Cloud[AwsSource]):
     source_model = AwsSource
     operations = permissions.OPERATIONS
     concurrency = 48
-    traits = Traits(not_found_states=("NotFound",), takes_evidence=True, repairs_itself=_recovers_its_nodes)
+    traits = Traits(
+        not_found_states=("NotFound",),
+        sign_in_operations=(permissions.ASSUME_ROLE.name,),
+        takes_evidence=True,
+        repairs_itself=_recovers_its_nodes,
+    )
     node_operation = permissions.DESCRIBE_NODE
 
     def connect(self, source: AwsSource, secret: str | None) -> Session:

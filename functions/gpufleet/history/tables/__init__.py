@@ -119,6 +119,14 @@ INCIDENTS = Table(
     "Each incident as it now stands.",
     columns_of(Incident) | _PLACE | {"physical_host_id": TEXT, "labels": LABELS, "change_set": INTEGER},
 )
+ALERTS = Table(
+    "alerts",
+    "Each alert, with when it was raised and resolved.",
+    {"alert_id": TEXT, "name": TEXT, "severity": TEXT, "raised_at": TIME, "resolved_at": TIME}
+    | {"summary": TEXT, "subject": TEXT, "clusters": NAMES, "owners": NAMES, "due_at": TIME}
+    | {"cluster_id": TEXT, "cluster_name": TEXT, "group": TEXT, "owner": TEXT, "gpus_affected": NUMBER}
+    | _PLACE,
+)
 GAPS = Table(
     "gaps",
     "Time in which a cluster, or a scope's list of clusters, was not observed.",
@@ -137,7 +145,18 @@ SCOPES = Table(
 
 TABLES = {
     table.name: table
-    for table in (CLUSTERS, GROUPS, NODES, *HISTORY_OF.values(), EVENTS, INCIDENTS, GAPS, BASELINES, SCOPES)
+    for table in (
+        CLUSTERS,
+        GROUPS,
+        NODES,
+        *HISTORY_OF.values(),
+        EVENTS,
+        INCIDENTS,
+        ALERTS,
+        GAPS,
+        BASELINES,
+        SCOPES,
+    )
 }
 
 

@@ -50,6 +50,7 @@ class Merge:
         else:
             rows = {
                 tables.INCIDENTS.name: self._incidents,
+                tables.ALERTS.name: self._alerts,
                 tables.GAPS.name: self._gaps,
                 tables.BASELINES.name: self._baselines,
                 tables.SCOPES.name: self._scopes,
@@ -130,6 +131,16 @@ class Merge:
             WHERE opened_at >= {self._floor}
             WINDOW opening AS (PARTITION BY incident_id ORDER BY age)
             QUALIFY row_number() OVER (PARTITION BY incident_id ORDER BY change_set DESC) = 1"""
+
+    def _alerts(self) -> str:
+        """An alert's event, its resolution and its head each give some columns, and they do not disagree."""
+        table = tables.ALERTS
+        columns = (f'max("{name}") AS "{name}"' for name in table.columns if name != "alert_id")
+        return f"""
+            FROM (
+                SELECT alert_id, {", ".join(columns)}
+                FROM ({_union([f"FROM {self._stored(table)}", f"FROM {self._new(table)}"])}) GROUP BY alert_id
+            ) WHERE raised_at IS NOT NULL AND coalesce(resolved_at, {_FOREVER}) > {self._floor}"""
 
     def _gaps(self) -> str:
         stored, new = self._stored(tables.GAPS), self._new(tables.GAPS)

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from gpufleet.errors import DamageError
-from gpufleet.history.tables import BASELINES, EVENTS, GAPS, HISTORY_OF, INCIDENTS, SCOPES
+from gpufleet.history.tables import ALERTS, BASELINES, EVENTS, GAPS, HISTORY_OF, INCIDENTS, SCOPES
 from gpufleet.history.tables.manifest import Manifest
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader
 from gpufleet.model.clock import no_later_than
@@ -23,7 +23,7 @@ from gpufleet.store.damage import Damage
 from gpufleet.store.formats import refusing_corruption
 from gpufleet.store.layout import sequence_of
 from gpufleet.store.ledger import Ledger
-from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
+from gpufleet_schemas.events import RECORD_EVENTS, RESOLUTIONS, TYPE_PREFIX
 
 COMPACTED_THROUGH = "compacted_through"
 STALE = "stale"
@@ -144,7 +144,12 @@ def _change_rows(head: Head, change_set: ChangeSet) -> _FiledRows:
         data, name = event.pop("data"), event["type"].removeprefix(TYPE_PREFIX)
         event["time"] = header.time  # Its own is not corrected by a rewind.
         yield EVENTS.name, event | data | origin | {"name": name, "record": None, "incidents": None}
-        if name in RECORD_EVENTS:
+        if name in RESOLUTIONS:
+            alert = {"name": name, "subject": event["subject"], "raised_at": header.time}
+            yield ALERTS.name, {key: data.get(key) for key in ALERTS.columns} | origin | alert
+        elif name in RESOLUTIONS.values():
+            yield ALERTS.name, origin | {"alert_id": data["alert_id"], "resolved_at": header.time}
+        elif name in RECORD_EVENTS:
             record = data["record"]
             told[record["id"]] = data
             if name == "cluster.added":
@@ -190,6 +195,10 @@ def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
     state = no_later_than(horizon, times) | {"retired": head.retired}
     error = "; ".join(head.reads.errors) or None
     yield SCOPES.name, scope | head.where._asdict() | state | {"error": error, "as_of": horizon}
+    # The event that raised an alert may be older than retention keeps.
+    for alert in (each for each in head.health.alerts if each.raised_at <= horizon):
+        known = {key: value for key, value in vars(alert).items() if key in ALERTS.columns and value}
+        yield ALERTS.name, scope | head.where._asdict() | known
     for cluster_id, status in (
         [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items()]
     ):

@@ -1,0 +1,76 @@
+"""The alerts that are open now."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from gpufleet.inventory.filters import Filter
+from gpufleet.model.head import Head, OpenAlert
+from gpufleet.model.snapshot import Snapshot, groups_by_id, nodes_by_id
+from gpufleet.store.damage import Damage
+from gpufleet.store.ledger import Ledger
+from gpufleet.store.silences import silenced_in, silences_in_force
+from gpufleet_schemas import EventData
+from gpufleet_schemas.base import Model, Time
+
+
+class AlertRow(Model):
+    alert_id: str
+    name: str
+    severity: str
+    raised_at: Time
+    summary: str
+    silenced: bool
+    stale: bool
+    """Its scope is not being read, so it may be over, and others may be missing."""
+    scope: str
+    subject: str
+    clusters: tuple[str, ...]
+    owners: tuple[str, ...]
+    due_at: Time | None
+
+
+def read_alerts(ledger: Ledger, now: datetime, wanted: Filter) -> list[AlertRow]:
+    damage, silences = Damage(), silences_in_force(ledger.objects, now)
+
+    def rows_of(head: Head) -> list[AlertRow]:
+        is_silenced = silenced_in(ledger, head, silences)
+        alerts: Sequence[OpenAlert] = head.health.alerts
+        if alerts and any(vars(wanted).values()):
+            alerts = _allowed(wanted, head, ledger.snapshot(head))
+        return [
+            AlertRow.model_validate(
+                vars(alert)
+                | {
+                    "summary": alert.summary
+                    or f"{alert.name} of {', '.join(alert.clusters) or alert.subject}"
+                }
+                | {"scope": head.scope, "silenced": is_silenced(alert), "stale": head.reads.is_stale(now)}
+            )
+            for alert in alerts
+        ]
+
+    rows = [row for found in ledger.each_head(rows_of, damage, wanted.allows_cloud) for row in found]
+    return damage.checked(
+        sorted(rows, key=lambda row: (row.severity != "critical", row.raised_at, row.scope))
+    )
+
+
+def stale_scopes(ledger: Ledger, now: datetime, wanted: Filter) -> list[str]:
+    """Those that may lack an alert, because they are not being read."""
+    heads = (head for head in ledger.sound_heads(Damage()) if wanted.allows_scope(head.where))
+    return [head.scope for head in heads if not head.retired and head.reads.is_stale(now)]
+
+
+def _allowed(wanted: Filter, head: Head, snapshot: Snapshot) -> list[OpenAlert]:
+    clusters = {id: held.cluster.record() for id, held in snapshot.items()}
+    groups, names = groups_by_id(snapshot), {id: node.name for id, node in nodes_by_id(snapshot).items()}
+
+    def allows(alert: OpenAlert) -> bool:
+        group = groups.get(alert.subject)
+        cluster = clusters.get(group.cluster_id if group else alert.subject)
+        about = {"group": group.name, "gpu_model": group.gpu_model} if group else {}
+        about |= {"cluster_id": cluster.id, "region": cluster.region} if cluster else {}
+        data = EventData.model_validate(vars(alert) | head.where._asdict() | about)
+        return wanted.allows_event(data, clusters, names)
+
+    return list(filter(allows, head.health.alerts))
