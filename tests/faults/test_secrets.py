@@ -116,7 +116,7 @@ VARIABLES = {
         "CLOUDSDK_CONFIG": {},
         "CLOUDSDK_AUTH_ACCESS_TOKEN": {},
     },
-    "oci": {"OCI_CONFIG_FILE": {}, "OCI_CLI_CONFIG_FILE": {}, "OCI_CLI_PROFILE": {}},
+    "oci": {"OCI_CONFIG_FILE": {}, "OCI_CLI_PROFILE": {}},
     "yandex": {"YC_IAM_TOKEN": {}, "YC_TOKEN": {}, "YC_SERVICE_ACCOUNT_KEY_FILE": {}, "GPUFLEET_CONFIG": {}},
 }
 NAMED = "NAMED_BY_THE_SOURCE"

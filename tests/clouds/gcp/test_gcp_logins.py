@@ -118,3 +118,10 @@ def test_a_region_near_a_usual_one_is_tried_and_only_its_failure_hints(google, w
     google.weather.inject("denied")
     with pytest.raises(Denied, match=f"did you mean '{meant}'"):
         watch(regions=typo).read_all()
+
+
+def test_a_user_with_no_home_folder_can_use_a_secret(watch, monkeypatch):
+    monkeypatch.delenv("CLOUDSDK_CONFIG")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert watch().read_all() == []

@@ -1,6 +1,7 @@
 """What works for the OCI CLI works here, as the same identity."""
 
 import json
+import os
 from base64 import b64encode
 
 import pytest
@@ -58,9 +59,9 @@ def test_a_key_works_as_people_paste_it(server):
     good, pem = json.loads(server.secret()), server.key.pem
     for key in (pem.replace("\n", "\\n"), pem.replace("\n", " "), b64encode(pem.encode()).decode()):
         assert "rack" in Watcher(server, json.dumps(good | {"key_content": key})).read()
-    unfilled = good | {"key_content": "", "key_file": "<path to your private keyfile> # TODO"}
-    with pytest.raises(BadCredentials, match="placeholder"):
-        Watcher(server, json.dumps(unfilled)).read()
+    for path, cause in (("<path to your private keyfile> # TODO", "placeholder"), (os.devnull, "is empty")):
+        with pytest.raises(BadCredentials, match=cause):
+            Watcher(server, json.dumps(good | {"key_content": "", "key_file": path})).read()
 
 
 @pytest.fixture

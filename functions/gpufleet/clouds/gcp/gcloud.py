@@ -12,8 +12,9 @@ _OVERRIDES = ("access_token", "access_token_file", "credential_file_override", "
 
 
 def folder() -> Path:
-    usual = Path(os.environ["APPDATA"] if os.name == "nt" else Path.home() / ".config") / "gcloud"
-    return Path(os.environ.get("CLOUDSDK_CONFIG") or usual)
+    # `Path.home` raises for a user with no home, as a container's may be.
+    parent = os.environ["APPDATA"] if os.name == "nt" else os.path.expanduser("~/.config")  # noqa: PTH111
+    return Path(os.environ.get("CLOUDSDK_CONFIG") or Path(parent, "gcloud"))
 
 
 def setting(section: str, name: str) -> str | None:

@@ -125,7 +125,9 @@ def _file(settings: dict[str, str], key: str, is_local: bool) -> str:
     if path.startswith("<"):
         raise BadCredentials(f"{key} is still the console's placeholder", advice="Write the file's path.")
     is_in_file = is_local and not os.environ.get(_VARIABLES[key])
-    return never_show(read_file(path, key, Path(_config_path()).parent if is_in_file else None))
+    if not (text := read_file(path, key, Path(_config_path()).parent if is_in_file else None)):
+        raise BadCredentials(f"the {key} is empty")
+    return never_show(text)
 
 
 def _secret_settings(secret: str, name: str | None) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The profiles of the `yc` on this machine."""
 
-from pathlib import Path
+import os
 from typing import Any, NamedTuple
 
 from gpufleet.support.failures import BadCredentials
@@ -24,8 +24,8 @@ class Profile(NamedTuple):
 
 def profile(name: str | None) -> Profile | None:
     """The profile of that name, else the active one. None if `yc` has not been set up and none is named."""
-    path = Path.home() / ".config/yandex-cloud/config.yaml"
-    if not name and not path.exists():
+    path = os.path.expanduser("~/.config/yandex-cloud/config.yaml")  # noqa: PTH111 - There may be no home.
+    if not name and not os.path.exists(path):  # noqa: PTH110
         return None
     import yaml
 
