@@ -19,7 +19,16 @@ from gpufleet.handlers.deployment import CAUGHT_UP, METRICS_NAMESPACE
 from gpufleet.history import tables
 from gpufleet.history.reports import Query, views
 from gpufleet.history.tables import PARTITION, Columns, Table
-from gpufleet.store.layout import CHANGES, CURSORS, HEADS, OVERFLOW, RETENTION, SNAPSHOTS, STARTED
+from gpufleet.store.layout import (
+    CHANGES,
+    CLEANED_PREFIXES,
+    CURSORS,
+    HEADS,
+    OVERFLOW,
+    RETENTION,
+    SNAPSHOTS,
+    STARTED,
+)
 from gpufleet.store.objects import bucket_and_prefix
 from gpufleet_infra.alarms import Alarms
 from gpufleet_infra.function import FleetFunction
@@ -48,7 +57,11 @@ class Analytics(Construct):
             targets=[targets.LambdaFunction(self.compactor.function)],
         )
         self._add_alarms(alarms)
-        self.database_name = config.deploy.name.lower().replace("-", "_")
+        if config.deploy.athena:
+            self._add_athena()
+
+    def _add_athena(self) -> None:
+        self.database_name = self._config.deploy.name.lower().replace("-", "_")
         self.database = glue.CfnDatabase(
             self,
             "Database",
@@ -57,7 +70,7 @@ class Analytics(Construct):
         )
         for table in tables.TABLES.values():
             self._define(table.name, self._table(table))
-        for name, query in views(config.rates).items():
+        for name, query in views(self._config.rates).items():
             self._define(name, self._view(name, query))
         self.workgroup = self._workgroup()
 
@@ -81,7 +94,7 @@ class Analytics(Construct):
             compactor,
             read=[HEADS, OVERFLOW, STARTED, SNAPSHOTS, CHANGES, CURSORS, RETENTION, tables.PREFIX],
             write=[RETENTION, tables.PREFIX],
-            delete=[SNAPSHOTS, CHANGES, CURSORS, OVERFLOW, tables.PREFIX],
+            delete=CLEANED_PREFIXES,
         )
         return compactor
 

@@ -45,6 +45,7 @@ class CloudSync(Construct):
             memory_mb=config.deploy.memory_mb,
             timeout=timeout,
             environment={QUEUE_VARIABLE: self.queue.queue_url},
+            role_name=config.deploy.role_name(cloud, Aws.REGION),
         )
         self._grant(bus)
         mapping = self.worker.function.add_event_source_mapping(

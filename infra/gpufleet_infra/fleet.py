@@ -1,7 +1,6 @@
 """The whole deployment, as a construct for any CDK app."""
 
 from aws_cdk import Duration, RemovalPolicy
-from aws_cdk import aws_events as events
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
@@ -11,13 +10,13 @@ from gpufleet.history import tables
 from gpufleet.store.objects import bucket_and_prefix
 from gpufleet_infra.alarms import Alarms
 from gpufleet_infra.analytics import Analytics
+from gpufleet_infra.bus import event_bus
 from gpufleet_infra.cloud_sync import CloudSync
 from gpufleet_infra.hyperpod_events import HyperPodEvents
 from gpufleet_infra.monitoring import Monitoring
 from gpufleet_infra.nag import acknowledge
 from gpufleet_infra.problems import check_deployable
 from gpufleet_infra.subscriptions import Subscriptions
-from gpufleet_schemas.events import EVENT_SOURCE
 
 _OLD_VERSION_DAYS = 7
 
@@ -28,7 +27,7 @@ class GpuFleet(Construct):
         super().__init__(scope, id)
         self.config = config
         self.bucket = self._bucket()
-        self.bus = self._bus()
+        self.bus = event_bus(self, config)
         self.alarms = Alarms(self, "Alarms", config.deploy)
         self.subscriptions = Subscriptions(
             self, "Subscriptions", config=config, bus=self.bus, alarms=self.alarms
@@ -74,15 +73,3 @@ class GpuFleet(Construct):
             bucket.policy.apply_removal_policy(kept)
         acknowledge(bucket, "S1", "Access logs would outgrow the store; CloudTrail data events can audit it.")
         return bucket
-
-    def _bus(self) -> events.IEventBus:
-        name = str(self.config.bus)
-        if name.startswith("arn:"):
-            return events.EventBus.from_event_bus_arn(self, "Bus", name)
-        if self.config.deploy.existing_bus:
-            return events.EventBus.from_event_bus_name(self, "Bus", name)
-        bus = events.EventBus(self, "Bus", event_bus_name=name)
-        bus.archive(
-            "Archive", event_pattern=events.EventPattern(source=[EVENT_SOURCE]), retention=Duration.days(90)
-        )
-        return bus

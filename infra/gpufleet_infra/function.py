@@ -35,6 +35,7 @@ class FleetFunction(Construct):
         memory_mb: int,
         timeout: timedelta,
         environment: Mapping[str, str] | None = None,
+        role_name: str | None = None,
     ) -> None:
         super().__init__(scope, id)
         # Merges statements, and spreads hundreds of them over as many policies as IAM's size limits need.
@@ -43,7 +44,9 @@ class FleetFunction(Construct):
         self.log_group = logs.LogGroup(
             self, "Logs", retention=logs.RetentionDays.ONE_MONTH, removal_policy=RemovalPolicy.DESTROY
         )
-        self.role = iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
+        self.role = iam.Role(
+            self, "Role", role_name=role_name, assumed_by=iam.ServicePrincipal("lambda.amazonaws.com")
+        )
         self.log_group.grant_write(self.role)
         is_arm = config.deploy.architecture == "arm64"
         with TemporaryDirectory() as scratch:

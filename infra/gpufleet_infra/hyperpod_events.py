@@ -7,7 +7,7 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from gpufleet.config.deploy import DeploySettings
-from gpufleet.handlers.messages import HYPERPOD_DETAIL_TYPES, HYPERPOD_SOURCE
+from gpufleet.support.aws import HYPERPOD_DETAIL_TYPES, HYPERPOD_SOURCE
 
 
 class HyperPodEvents(Construct):
@@ -23,17 +23,17 @@ class HyperPodEvents(Construct):
         )
         accounts = sorted(sender for sender in settings.forwarders if sender.isdigit())
         organizations = sorted(set(settings.forwarders) - set(accounts))
-        # Nothing but AWS itself can send an event whose source starts with "aws.".
-        is_hyperpod = {"events:source": HYPERPOD_SOURCE}
         if accounts:
             roots = [f"arn:{Aws.PARTITION}:iam::{account}:root" for account in accounts]
-            self._admit(f"{settings.name}-accounts", {"AWS": roots}, is_hyperpod)
+            self._admit(f"{settings.name}-accounts", {"AWS": roots}, {})
         if organizations:
             self._admit(
-                f"{settings.name}-organizations", "*", {**is_hyperpod, "aws:PrincipalOrgID": organizations}
+                f"{settings.name}-organizations", "*", {"StringEquals": {"aws:PrincipalOrgID": organizations}}
             )
 
-    def _admit(self, id: str, principal: object, equals: object) -> None:
+    def _admit(self, id: str, principal: object, conditions: dict[str, object]) -> None:
+        # Only AWS can send an event whose source starts with "aws.". One call may carry several sources.
+        is_hyperpod = {"ForAllValues:StringEquals": {"events:source": HYPERPOD_SOURCE}}
         events.CfnEventBusPolicy(
             self,
             id,
@@ -43,6 +43,6 @@ class HyperPodEvents(Construct):
                 "Principal": principal,
                 "Action": "events:PutEvents",
                 "Resource": f"arn:{Aws.PARTITION}:events:{Aws.REGION}:{Aws.ACCOUNT_ID}:event-bus/default",
-                "Condition": {"StringEquals": equals},
+                "Condition": conditions | is_hyperpod,
             },
         )

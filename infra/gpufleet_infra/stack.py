@@ -6,6 +6,9 @@ from constructs import Construct
 from gpufleet.config import Config
 from gpufleet_infra.fleet import GpuFleet
 
+CONTEXT = {"@aws-cdk/core:validateAgainstDefaultRules": True}
+"""The app's context. It is not in cdk.json, which an installed gpufleet does not have."""
+
 
 class GpuFleetStack(Stack):
     def __init__(self, scope: Construct, config: Config) -> None:

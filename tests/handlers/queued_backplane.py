@@ -5,7 +5,7 @@ from collections import deque
 from itertools import count
 from uuid import uuid4
 
-from gpufleet.handlers.messages import HYPERPOD_DETAIL_TYPES
+from gpufleet.support.aws import HYPERPOD_DETAIL_TYPES
 from gpufleet_sim.backplane import Backplane
 from gpufleet_sim.http import Reply
 from gpufleet_sim.world import habits_of

@@ -12,7 +12,7 @@ from cdk_nag import AwsSolutionsChecks
 
 from gpufleet.config import parse_config
 from gpufleet.handlers.deployment import CONFIG_FILE
-from gpufleet_infra.stack import GpuFleetStack
+from gpufleet_infra.stack import CONTEXT, GpuFleetStack
 
 ROOT = Path(__file__).parents[2]
 BASE = {
@@ -42,8 +42,7 @@ PSEUDO = {"AWS::Partition": "aws", "AWS::Region": "us-east-1", "AWS::AccountId":
 
 
 def new_app(folder):
-    context = json.loads((ROOT / "cdk.json").read_text())["context"]
-    return App(outdir=str(folder), context=context | {"aws:cdk:bundling-stacks": []})
+    return App(outdir=str(folder), context=CONTEXT | {"aws:cdk:bundling-stacks": []})
 
 
 def synth(folder, **table):

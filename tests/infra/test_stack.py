@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 from cfnlint.decode import cfn_yaml
 
+from gpufleet.clouds import cloud_names
 from gpufleet.config import parse_config
+from gpufleet.config.deploy import DeploySettings
 from gpufleet.errors import ConfigError
 from gpufleet.store.layout import SYNC_PREFIXES
+from tests.infra.member import ORGANIZATION, created, printed_template
 from tests.infra.synth import BASE, CLOUDS, EVERYTHING, ROOT, Synthesized, listed, new_app, synth
 
 STORE = "arn:aws:s3:::fleet-bucket/fleet/"
@@ -19,6 +22,13 @@ SECRETS = "arn:aws:secretsmanager:us-east-1:111122223333:secret:"
 FORWARDER = ROOT / "infra/hyperpod-forwarder.yaml"
 KEY = "arn:aws:kms:us-east-1:111122223333:key/1234abcd"
 TOPIC = "arn:aws:sns:us-east-1:111122223333:pager"
+
+RELEASED_IDS = {
+    *("FleetBucket8AD9091F", "FleetBus577F03F6", "FleetBusArchiveC1B0DE9E", "FleetAlarmsTopic97938B79"),
+    *("FleetAwsQueue31FE6D53", "FleetAwsSyncLogs741EA8CC", "FleetSubscriptionsQueuemirrorF47E4D61"),
+    *("FleetAnalyticsDatabaseE614588E", "FleetAnalyticsResults194CD6A8", "FleetAnalyticsWorkgroup5854ACAF"),
+    "FleetMonitoringDashboardB41E4D5A",
+}
 
 
 def function_of(cloud):
@@ -38,13 +48,20 @@ def large(tmp_path_factory):
         for n in range(300)
     ]
     deploy = {"existing_bucket": True, "existing_bus": True, "kms_keys": KEY, "alarm_topic": TOPIC}
+    deploy["athena"] = False
     return synth(tmp_path_factory.mktemp("large"), source=sources, deploy=deploy, interval="1m")
 
 
-def test_cfn_lint_passes(stack, large):
+def test_cfn_lint_passes(stack, large, tmp_path):
+    by_arn = [{"role": f"arn:aws:iam::{n:012d}:role/ops/reader"} for n in range(25)]
+    sources = [ORGANIZATION, *(BASE["source"][0] | each for each in by_arn)]
+    member = tmp_path / "member.json"
+    member.write_text(json.dumps(printed_template(tmp_path, sources)))
     # W3005: CDK writes a DependsOn that a reference already implies.
     command = [Path(sys.executable).with_name("cfn-lint"), "--ignore-checks", "W3005", "--"]
-    done = subprocess.run([*command, stack.path, large.path, FORWARDER], capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, stack.path, large.path, FORWARDER, member], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -154,6 +171,41 @@ def test_the_bus_archives_gpufleets_events(stack):
     archive = stack.one("AWS::Events::Archive")
     assert archive["SourceArn"] == stack.id("AWS::Events::EventBus") + ".Arn"
     assert archive["EventPattern"] == {"source": ["gpufleet"]}
+    assert "KmsKeyIdentifier" not in archive  # Some regions refuse an empty one.
+
+
+def test_turning_on_existing_bus_deletes_neither_the_bus_nor_its_archive(stack, large):
+    for type in ("AWS::Events::EventBus", "AWS::Events::Archive"):
+        assert stack.resources[stack.id(type)]["DeletionPolicy"] == "RetainExceptOnCreate"
+    # tests/deployed runs this guard against a stack whose bus is not retained.
+    guard = large.one("AWS::CloudFormation::CustomResource")
+    assert guard["BusLogicalId"] == stack.id("AWS::Events::EventBus")
+
+
+def test_what_holds_data_or_is_referred_to_keeps_its_released_logical_id(stack):
+    assert stack.resources.keys() >= RELEASED_IDS
+    assert {f"{cloud.capitalize()}Role" for cloud in CLOUDS} <= stack.template["Outputs"].keys()
+
+
+def test_a_member_account_trusts_the_role_that_the_stack_will_make(stack, tmp_path):
+    names = {cloud: stack.one("AWS::IAM::Role", function_of(cloud))["RoleName"] for cloud in CLOUDS}
+    assert names == {cloud: f"gpufleet-{cloud}-us-east-1" for cloud in CLOUDS}
+    member = created(printed_template(tmp_path, [ORGANIZATION]), "444455556666", "us-west-2")
+    [trust] = member["gpufleet-reader"]["AssumeRolePolicyDocument"]["Statement"]
+    assert trust["Condition"]["ArnEquals"] == {
+        "aws:PrincipalArn": f"arn:aws:iam::111122223333:role/{names['aws']}"
+    }
+
+
+def test_the_longest_role_name_fits_iam():
+    longest = DeploySettings(name="n" * 40)
+    assert max(len(longest.role_name(cloud, "ap-southeast-1")) for cloud in cloud_names()) <= 64
+
+
+def test_without_athena_the_tables_are_still_compacted(large):
+    assert [id for id, each in large.resources.items() if re.search("Glue|Athena|S3", each["Type"])] == []
+    [target] = large.one("AWS::Events::Rule", "AnalyticsSchedule")["Targets"]
+    assert target["Arn"] == large.id("AWS::Lambda::Function", "Compactor") + ".Arn"
 
 
 def test_hyperpods_events_reach_the_aws_queue_and_the_forwarder_sends_the_same_ones(stack):
@@ -169,7 +221,7 @@ def test_only_the_named_senders_may_forward_and_only_hyperpods_events(stack, lar
     assert accounts["Principal"] == {"AWS": ["arn:aws:iam::444455556666:root"]}
     assert organizations["Condition"]["StringEquals"]["aws:PrincipalOrgID"] == ["o-abcdef1234"]
     for statement in (accounts, organizations):
-        assert statement["Condition"]["StringEquals"]["events:source"] == "aws.sagemaker"
+        assert statement["Condition"]["ForAllValues:StringEquals"] == {"events:source": "aws.sagemaker"}
     assert not large.all("AWS::Events::EventBusPolicy")
 
 

@@ -127,6 +127,10 @@ class Cloud(ABC, Generic[S]):
         """The operations that this source may call."""
         return tuple(each for each in self.operations if source.discovers or not each.discovery)
 
+    def member_template(self, sources: Sequence[S], caller_role: str) -> str | None:
+        """A CloudFormation template for each account that the stack's role of this name reads."""
+        return None
+
     def role_statements(self, source: S) -> list[dict[str, Any]]:
         """IAM statements that a Lambda role needs for this source, apart from reading its secret."""
         return []

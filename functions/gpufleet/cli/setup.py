@@ -1,6 +1,5 @@
 """`init`, `check` and `policy`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -51,29 +50,34 @@ def check(output: Output = Format.table, config: ConfigFile = None) -> None:
     raise typer.Exit(1 if any(finding.fatal for finding in findings) else 0)
 
 
-@commands.command(epilog=examples("policy", "policy --cloud aws > policy.json", "policy --cloud store"))
+@commands.command(
+    epilog=examples("policy", "policy --cloud aws > policy.json", "policy --stackset > member.json")
+)
 def policy(
     cloud: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Only this cloud's, or `store` for the store, bus and secrets."),
     ] = None,
+    stackset: Annotated[
+        bool,
+        typer.Option(
+            "--stackset", help="A template for each AWS account: the reader role and the forwarder."
+        ),
+    ] = False,
     config: ConfigFile = None,
 ) -> None:
     """Print each cloud's least-privilege grants, ready to apply."""
-    from gpufleet.access.policy import own_statements
-    from gpufleet.clouds import cloud_named
+    from gpufleet.access.policy import member_templates, policies
     from gpufleet.support.values import did_you_mean
 
     fleet = load(config)
-    policies = {}
-    for name in dict.fromkeys(source.cloud for source in fleet.sources):
-        declared = cloud_named(name)
-        policies[name] = declared.title, declared.policy([s for s in fleet.sources if s.cloud == name])
-    if statements := own_statements(fleet.config.store, fleet.config.bus, fleet.sources):
-        document = json.dumps({"Version": "2012-10-17", "Statement": statements}, indent=2)
-        policies["store"] = "The store, bus and secrets, for syncing without the CDK stack", document
-    if cloud and cloud.lower() not in policies:
-        raise UsageError(f"the config needs no policy for {cloud!r}; {did_you_mean(cloud, policies)}")
-    for title, text in [policies[cloud.lower()]] if cloud else policies.values():
-        say(f"# {title}")
+    found = (member_templates if stackset else policies)(fleet.config, fleet.sources)
+    if not found:
+        raise UsageError("--stackset sets up AWS accounts, and the config has no aws source")
+    if cloud and cloud.lower() not in found:
+        kind = "template" if stackset else "policy"
+        raise UsageError(f"the config needs no {kind} for {cloud!r}; {did_you_mean(cloud, found)}")
+    for headings, text in [found[cloud.lower()]] if cloud else found.values():
+        for heading in headings:
+            say(f"# {heading}")
         print(text.rstrip(), flush=True)

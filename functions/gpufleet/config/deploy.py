@@ -18,11 +18,13 @@ _FORMS = {
 
 class DeploySettings(ConfigModel):
     name: str = "gpufleet"
-    """Names the stack, and keeps its metrics apart from another deployment's."""
+    """Names the stack and its roles, and keeps its metrics apart from another deployment's."""
     existing_bucket: bool = False
     """Use the bucket that `store` names instead of creating it."""
     existing_bus: bool = False
     """Use the bus that `bus` names instead of creating it."""
+    athena: bool = True
+    """Make the Glue database and the Athena workgroup. The history tables are written either way."""
     kms_keys: Words = ()
     """The customer-managed keys that encrypt the existing bucket or any secret."""
     alarm_emails: Words = ()
@@ -38,6 +40,10 @@ class DeploySettings(ConfigModel):
     architecture: Literal["arm64", "x86_64"] = "arm64"
     log_level: Literal["info", "debug"] = "info"
     """With "debug", every function also logs each call with its time, attempt and outcome."""
+
+    def role_name(self, cloud: str, region: str) -> str:
+        """The role that syncs a cloud. Others trust it by this name. IAM is global, hence the region."""
+        return f"{self.name}-{cloud}-{region}"
 
     @field_validator(*_FORMS)
     @classmethod

@@ -11,12 +11,6 @@ from gpufleet.model.scope import Scope
 from gpufleet.sync.discover import Target
 
 HYPERPOD_CLOUD = "aws"
-HYPERPOD_SOURCE = "aws.sagemaker"
-HYPERPOD_DETAIL_TYPES = (
-    "SageMaker HyperPod Cluster State Change",
-    "SageMaker HyperPod Cluster Node Health Event",
-    "SageMaker HyperPod Cluster Event",
-)
 
 
 def hyperpod_scope(event: dict[str, Any]) -> Scope:

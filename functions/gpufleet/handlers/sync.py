@@ -16,8 +16,9 @@ from aws_lambda_powertools.utilities.typing import LambdaContext
 from gpufleet.fleet import Fleet
 from gpufleet.handlers.deployment import QUEUE_VARIABLE, STALE, UNPUBLISHED, deployed_config
 from gpufleet.handlers.dispatch import Dispatcher
-from gpufleet.handlers.messages import HYPERPOD_SOURCE, SyncRequest, hyperpod_scope
+from gpufleet.handlers.messages import SyncRequest, hyperpod_scope
 from gpufleet.handlers.telemetry import count, logger, reporting_failure
+from gpufleet.support.aws import HYPERPOD_SOURCE
 
 
 class Worker:

@@ -16,8 +16,11 @@ SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY, EVIDENCE, START
 """All that a sync writes."""
 RETENTION = "retention/"
 DAMAGED = "damaged/"
+HISTORY_TABLES = "tables/"
 CURSORS = "cursors/"
 SILENCES = "silences.json"
+CLEANED_PREFIXES = (SNAPSHOTS, CHANGES, CURSORS, OVERFLOW, HISTORY_TABLES)
+"""All that a compaction deletes from."""
 
 _STAMP = "%Y%m%dT%H%M%SZ"
 

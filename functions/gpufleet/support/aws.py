@@ -16,6 +16,13 @@ _creating = threading.Lock()
 # The values in botocore's messages that botocore chose itself, and that no user or server supplied.
 _SAFE_VALUES = ("provider", "cred_var", "env_var", "method_name", "operation_name", "service_name")
 
+HYPERPOD_SOURCE = "aws.sagemaker"
+HYPERPOD_DETAIL_TYPES = (
+    "SageMaker HyperPod Cluster State Change",
+    "SageMaker HyperPod Cluster Node Health Event",
+    "SageMaker HyperPod Cluster Event",
+)
+
 
 def own_client(service: str, region: str | None = None) -> Any:
     """A new client with the AWS CLI's identity and region. Its endpoint follows `AWS_ENDPOINT_URL`."""

@@ -97,7 +97,12 @@ def test_the_policy_is_one_document_or_one_for_each_side_of_a_role():
     caller, role, trust = (json.loads(part.partition("\n")[2])["Statement"] for part in parts)
     assert grants(caller) == {"sts:AssumeRole": [ARN]}
     assert role == CLOUD.role_statements(source())
-    assert trust[0]["Condition"] == {"StringEquals": {"sts:ExternalId": "fleet-1"}}
+    # IAM would refuse the caller as a principal before it exists, and forget it on a redeploy.
+    assert trust[0]["Principal"] == {"AWS": "arn:aws:iam::CALLER_ACCOUNT:root"}
+    assert trust[0]["Condition"] == {
+        "ArnEquals": {"aws:PrincipalArn": "CALLER_ARN"},
+        "StringEquals": {"sts:ExternalId": "fleet-1"},
+    }
 
 
 def test_declaring_the_cloud_imports_no_sdk():

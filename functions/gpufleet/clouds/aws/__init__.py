@@ -78,6 +78,11 @@ class Aws(Cloud[AwsSource]):
     def policy(self, sources: Sequence[AwsSource]) -> str:
         return permissions.policy(sources)
 
+    def member_template(self, sources: Sequence[AwsSource], caller_role: str) -> str:
+        from gpufleet.clouds.aws.stackset import member_template
+
+        return member_template(sources, caller_role)
+
     def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
         # A node has no page of its own; its cluster's page lists it.
         name = cluster.name if cluster else node.cluster_name if node else None

@@ -1,6 +1,7 @@
 """Every call made to AWS, and the IAM policies that follow from them."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -107,34 +108,41 @@ def caller_statements(source: AwsSource) -> list[Statement]:
     return statements
 
 
-def _trust(source: AwsSource) -> Statement:
-    statement: Statement = {
-        "Effect": "Allow",
-        "Principal": {"AWS": "CALLER_ARN"},
-        "Action": ASSUME_ROLE.grant,
-    }
+def assumed_roles(source: AwsSource) -> list[tuple[str, list[Statement]]]:
+    """The name or ARN of each role that the source assumes, and what that role must be allowed."""
+    roles = ((source.role, _reads(source)), (source.organization_role, [_allow([LIST_ACCOUNTS], ["*"])]))
+    return [(role, statements) for role, statements in roles if role]
+
+
+def trust(source: AwsSource, account_root: object, callers: object) -> Statement:
+    """The caller is a condition: IAM refuses a principal that does not exist, and forgets a deleted one."""
+    condition: dict[str, object] = {"ArnEquals": {"aws:PrincipalArn": callers}}
     if source.external_id:
-        statement["Condition"] = {"StringEquals": {"sts:ExternalId": source.external_id}}
-    return statement
+        condition["StringEquals"] = {"sts:ExternalId": source.external_id}
+    return {
+        "Effect": "Allow",
+        "Principal": {"AWS": account_root},
+        "Action": ASSUME_ROLE.grant,
+        "Condition": condition,
+    }
+
+
+def document(statements: Iterable[Statement]) -> dict[str, Any]:
+    distinct = {json.dumps(statement): statement for statement in statements}
+    return {"Version": "2012-10-17", "Statement": list(distinct.values())}
 
 
 def policy(sources: Sequence[AwsSource]) -> str:
     """One IAM document; where roles are assumed, one under a heading for each place that needs it."""
-    documents: dict[str, list[Statement]] = {}
-
-    def add(heading: str, statements: list[Statement]) -> None:
-        document = documents.setdefault(heading, [])
-        document.extend(statement for statement in statements if statement not in document)
-
+    documents: defaultdict[str, list[Statement]] = defaultdict(list)
     for source in sources:
-        add("Permissions of the identity that runs gpufleet", caller_statements(source))
-        listing = [_allow([LIST_ACCOUNTS], ["*"])]
-        for role, statements in ((source.role, _reads(source)), (source.organization_role, listing)):
-            if role:
-                add(f"Permissions of the role {role}", statements)
-                add(f"Trust policy of the role {role}; CALLER_ARN runs gpufleet", [_trust(source)])
+        documents["Permissions of the identity that runs gpufleet"] += caller_statements(source)
+        trusted = trust(source, f"arn:{source.partition}:iam::CALLER_ACCOUNT:root", "CALLER_ARN")
+        for role, statements in assumed_roles(source):
+            documents[f"Permissions of the role {role}"] += statements
+            heading = f"Trust policy of the role {role}; CALLER_ARN runs gpufleet, in CALLER_ACCOUNT"
+            documents[heading].append(trusted)
     return "\n\n".join(
-        (f"# {heading}\n" if len(documents) > 1 else "")
-        + json.dumps({"Version": "2012-10-17", "Statement": statements}, indent=2)
+        (f"# {heading}\n" if len(documents) > 1 else "") + json.dumps(document(statements), indent=2)
         for heading, statements in documents.items()
     )

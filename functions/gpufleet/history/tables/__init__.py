@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 from pydantic import BaseModel
 
+from gpufleet.store.layout import HISTORY_TABLES
 from gpufleet_schemas import Cluster, EventData, Group, Incident, Node
 
-PREFIX = "tables/"
+PREFIX = HISTORY_TABLES
 PARTITION = "dt"
 """The UTC day, as a string such as 2027-01-02."""
 
