@@ -20,6 +20,7 @@ from gpufleet.inventory.alerts import AlertRow, read_alerts
 from gpufleet.inventory.event_log import EventLog
 from gpufleet.inventory.filters import Choice, Filter, FilterArguments
 from gpufleet.inventory.status import Status, read_status
+from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
@@ -129,8 +130,7 @@ class Fleet:
 
         results = [*map(report, failures), *run_each(sync_one, targets, _PARALLEL_SCOPES)]
         results += map(report, self.engine.end_abandoned(targets, failures))
-        if not self.config.store.startswith("s3://"):
-            self._tidy_folder(self.config.deadline.total_seconds() - (time.monotonic() - began))
+        self._tidy_store(self.config.deadline.total_seconds() - (time.monotonic() - began))
         return results
 
     def resend(self, *, give_up: bool = False) -> list["SyncResult"]:
@@ -251,10 +251,9 @@ class Fleet:
     def compact(self, *, rebuild: bool = False) -> "Compacted":
         """Bring the history tables up to date and clean the store, as the deployed stack does by itself."""
         from gpufleet.history.tables.compactor import compact
-        from gpufleet.sync.neighbours import refuse_other_settings, shared_settings
 
         for head in self.ledger.sound_heads(Damage()):  # The compaction reports any damage.
-            refuse_other_settings(head, {"retention": shared_settings(self.config)["retention"]})
+            self._refuse_other_retention(head)
         return compact(self.ledger, self.config, self.now(), seconds=float("inf"), rebuild=rebuild)
 
     def repair(self, apply: bool = False) -> list["Fault"]:
@@ -282,11 +281,16 @@ class Fleet:
         history = self.history()
         return history.gathered(lambda: rows_of([listing.ClusterView(*v) for v in history.at(at)], wanted))
 
-    def _tidy_folder(self, seconds: float) -> None:
-        """A folder has no scheduled compactor. Its failure costs only disk space, so it fails no sync."""
+    def _refuse_other_retention(self, head: Head) -> None:
+        from gpufleet.sync.neighbours import refuse_other_settings, shared_settings
+
+        refuse_other_settings(head, {"retention": shared_settings(self.config)["retention"]})
+
+    def _tidy_store(self, seconds: float) -> None:
+        """A failure costs only space and the speed of queries, so it fails no sync."""
         from gpufleet.history.tables.upkeep import after_sync
 
         try:
-            after_sync(self.ledger, self.config, self.now(), seconds)
+            after_sync(self.ledger, self.config, self.now(), seconds, self._refuse_other_retention)
         except StoreError as error:
             logger.warning("warning: the store was not compacted: %s", error)

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 _REFUSED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 _ADVICE = {
     # S3 answers 403 for a missing key unless the caller may list, so a 403 never means "first run".
-    "AccessDenied": " Reading needs s3:GetObject and s3:ListBucket; syncing also needs s3:PutObject.",
+    "AccessDenied": (
+        " Reading needs s3:GetObject and s3:ListBucket; syncing also needs s3:PutObject, "
+        "and compacting s3:DeleteObject."
+    ),
     "NoSuchBucket": " Create the bucket, or correct `store`.",
 }
 _DELETE_BATCH = 1000
@@ -88,7 +91,10 @@ class S3Objects(Objects):
                     Delete={"Objects": [{"Key": self._prefix + key} for key in batch], "Quiet": True},
                 )
             for error in reply.get("Errors", ()):
-                raise StoreError(f"cannot delete s3://{self._bucket}/{error['Key']}: {error['Code']}")
+                code = error["Code"]
+                raise StoreError(
+                    f"cannot delete s3://{self._bucket}/{error['Key']}: {code}.{_ADVICE.get(code, '')}"
+                )
 
     def address(self, key: str) -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}"

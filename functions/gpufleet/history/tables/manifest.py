@@ -56,7 +56,7 @@ class Manifest(Versioned):
     run_id: str = ""
     """The only compaction that may write."""
     finished_at: Time | None = None
-    """When a compaction last caught up and cleaned."""
+    """When a compaction last caught up and cleaned, or a sync gave one up. The next is timed from it."""
     compacted_through: dict[str, str] = Field(default_factory=dict, alias="marks")
     """The key of each scope's last compacted change set."""
     first_day: date | None = None
