@@ -1,7 +1,7 @@
 """Typed models of gpufleet's records and events. Needs pydantic alone."""
 
 from gpufleet_schemas.events import Baseline, Change, Event, EventData, Incident, Replaced, parse_event
-from gpufleet_schemas.records import Cluster, Group, Node, Record
+from gpufleet_schemas.records import Cluster, Group, Node, Record, Reservation
 
 __all__ = [
     "Baseline",
@@ -14,5 +14,6 @@ __all__ = [
     "Node",
     "Record",
     "Replaced",
+    "Reservation",
     "parse_event",
 ]

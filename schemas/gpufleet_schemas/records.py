@@ -13,7 +13,24 @@ from gpufleet_schemas.details import ClusterDetails, GroupDetails, NodeDetails
 NodeState = Literal["provisioning", "ready", "maintenance", "failed", "stopped", "terminating", "unknown"]
 ClusterState = Literal["provisioning", "ready", "updating", "failed", "terminating", "unknown"]
 ClusterKind = Literal[
-    "hyperpod", "gpu_memory_cluster", "compute_cluster", "cluster_network", "gpu_cluster", "cluster_director"
+    "hyperpod",
+    "gpu_memory_cluster",
+    "compute_cluster",
+    "cluster_network",
+    "gpu_cluster",
+    "cluster_director",
+    "eks",
+    "gke",
+    "oke",
+    "managed_kubernetes",
+    "parallelcluster",
+    "pcs",
+    "slurm",
+    "ray",
+    "auto_scaling_group",
+    "instance_pool",
+    "instance_group",
+    "unclustered",
 ]
 Role = Literal["compute", "login", "controller"]
 PurchaseOption = Literal["on_demand", "spot", "reserved", "flex_start"]
@@ -64,6 +81,8 @@ class Group(BaseRecord):
     desired_nodes: int | None = None
     max_nodes: int | None = None
     purchase_option: PurchaseOption | str | None = None
+    dynamic: bool = False
+    """An autoscaler sets its size, so it raises no `group.short`."""
     capacity_ends_at: Time | None = None
     details: GroupDetails | None = None
 
@@ -92,6 +111,8 @@ class Node(BaseRecord):
     hostname: Text = None
     private_ip: Text = None
     purchase_option: PurchaseOption | str | None = None
+    reservation_id: Text = None
+    """The `id` of the reservation that it uses."""
     dynamic: bool = False
     """An autoscaler may remove this node at will."""
     image_id: Text = None
@@ -102,6 +123,32 @@ class Node(BaseRecord):
     owner: Text = None
     launched_at: Time | None = None
     details: NodeDetails | None = None
+
+
+class Reservation(Model):
+    """Capacity that is held, and paid for, whether or not machines use it. It is no `Record`."""
+
+    id: str = Field(min_length=1)
+    """Unique across clouds, and never changed."""
+    cloud: str
+    account: str
+    region: Text = None
+    zone: Text = None
+    name: Text = None
+    kind: str
+    """What its cloud calls it, such as `capacity_block` or `training_plan`."""
+    native_id: str
+    state: Literal["scheduled", "active", "ended"] | str
+    machine_type: Text = None
+    gpu_model: Text = None
+    gpus_per_node: Quantity | None = None
+    reserved_nodes: int | None = None
+    used_nodes: int | None = None
+    """In any account that it is shared with. Null where the cloud does not say."""
+    starts_at: Time | None = None
+    ends_at: Time | None = None
+    labels: Labels = Field(default_factory=dict)
+    owner: Text = None
 
 
 Record = Annotated[Cluster | Group | Node, Field(discriminator="record_type")]

@@ -34,6 +34,16 @@ class SimCloud(Server):
     """The call that lists a scope's clusters."""
     members_call: ClassVar[str]
     """A call without which a cluster's nodes cannot be known."""
+    machine_kinds: ClassVar[tuple[str, ...]] = ()
+    """The owners that its plain machines can have: its Kubernetes service first, `unclustered` last."""
+    pool_kind: ClassVar[str]
+    """Its plain scaling group, which has a desired size, and is still listed when it is empty."""
+    machines_call: ClassVar[str]
+    """The call that lists a scope's machines."""
+    sizes_call: ClassVar[str]
+    """The call that gives the sizes of its plain scaling groups."""
+    reservations_call: ClassVar[str | None] = None
+    """The call that lists `World.reservations`."""
     world: World
     weather: Weather
 

@@ -83,11 +83,33 @@ class SimCluster:
         return next(group for group in self.groups if node in group.nodes)
 
 
+@dataclass(eq=False)
+class SimReservation:
+    cloud: str
+    account: str
+    region: str | None
+    name: str
+    serial: int
+    machine_type: str
+    nodes: int
+    starts_at: datetime
+    ends_at: datetime | None = None
+    users: list[SimGroup] = field(default_factory=list)
+    """The groups whose nodes use it."""
+    labels: dict[str, str] = field(default_factory=dict)
+    traits: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def used(self) -> int:
+        return sum(node.state != "stopped" for group in self.users for node in group.nodes)
+
+
 class World:
     def __init__(self, seed: int = 0, now: datetime = datetime(2027, 1, 1, tzinfo=UTC)) -> None:
         self.random = random.Random(seed)
         self.now = now
         self.clusters: list[SimCluster] = []
+        self.reservations: list[SimReservation] = []
         self._serials = count(1)
 
     def clock(self) -> datetime:
@@ -105,7 +127,11 @@ class World:
         labels: dict[str, str] | None = None,
         **traits: Any,
     ) -> SimCluster:
-        """A ready cluster with one group, `workers`, which clouds without groups show as `default`."""
+        """A ready cluster with one group, `workers`, which clouds without groups show as `default`.
+
+        With `kind` set to one of its server's `machine_kinds`, its nodes are plain machines with that owner.
+        They then carry its `labels`, and with `autoscaled=True` an autoscaler sets the size of its groups.
+        """
         habits = habits_of(cloud)
         cluster = SimCluster(
             cloud, account or habits.account, region or habits.region, name, next(self._serials), self.now
@@ -122,6 +148,21 @@ class World:
         cluster.groups.append(group)
         self.resize(cluster, nodes, group)
         return group
+
+    def add_reservation(
+        self, cloud: str, name: str, nodes: int, *, used_by: SimCluster | None = None, **fields: Any
+    ) -> SimReservation:
+        """An active one, in the cloud's usual place and of its usual type unless `fields` say otherwise."""
+        habits, users = habits_of(cloud), list(used_by.groups) if used_by else []
+        usual = {"account": habits.account, "region": habits.region, "starts_at": self.now}
+        fields = usual | {"machine_type": users[0].machine_type if users else habits.machine_type} | fields
+        for group in users:
+            group.purchase_option = "reserved"
+        serial = next(self._serials)
+        self.reservations.append(
+            SimReservation(cloud, name=name, serial=serial, nodes=nodes, users=users, **fields)
+        )
+        return self.reservations[-1]
 
     def add_node(self, cluster: SimCluster, group: SimGroup, state: str = "ready") -> SimNode:
         serial = next(self._serials)

@@ -10,10 +10,11 @@ from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
 from gpufleet.model.evidence import Evidence
+from gpufleet.model.kinds import RESERVATION
 from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import CloudError
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet_schemas import Cluster, Group, Node, Reservation
 
 S = TypeVar("S", bound=Source)
 
@@ -51,6 +52,17 @@ class ClusterRead:
     """The ids of nodes listed as deleted."""
 
 
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """A machine with an accelerator, as the scope's listing of instances shows it."""
+
+    instance_id: str
+    """As a managed cluster's node would have it."""
+    raw: Any = None
+    dead: bool = False
+    """Listed as deleted: proof of removal, and never read."""
+
+
 class Reader(ABC):
     """Reads one scope once, from several threads. Reading it again takes a new reader."""
 
@@ -64,6 +76,27 @@ class Reader(ABC):
 
         A second reader may be asked this of a `Listed` from the first, without listing again.
         """
+
+    def list_machines(self) -> Sequence[Machine]:
+        """Every machine in the scope that has or may have an accelerator, or a `CloudError`.
+
+        It runs beside `list_clusters`, if the cloud has `machine_kinds`.
+        """
+        raise NotImplementedError
+
+    def read_machines(self, machines: Sequence[Machine], known: Known) -> Sequence[ClusterRead]:
+        """The clusters that `adapter.owners` makes of those machines that no managed cluster holds.
+
+        Ask for sizes here, after the listing, so that nodes which a scale-down took meet the new size.
+        """
+        raise NotImplementedError
+
+    def list_reservations(self, operation: Operation) -> Sequence[Reservation]:
+        """The scope's own reservations of accelerated types, by one of `Cloud.reservation_operations`.
+
+        The core makes the call optional, and sets `owner`.
+        """
+        raise NotImplementedError
 
     def selects(self, listed: Listed, source: Source) -> bool:
         """Whether the source's filters let the cluster through."""
@@ -99,7 +132,13 @@ class Cloud(ABC, Generic[S]):
     concurrency: ClassVar[int] = 16
     traits: ClassVar[Traits] = Traits()
     kinds: ClassVar[tuple[str, ...]] = ()
-    """Its kinds of cluster, if it has several listings."""
+    """Its kinds of managed cluster, if it has several listings."""
+    clusters_in_words: ClassVar[str] = "clusters"
+    """What is not seen while `list_clusters` fails."""
+    machine_kinds: ClassVar[tuple[str, ...]] = ()
+    """The kinds that `read_machines` gives."""
+    reservation_operations: ClassVar[tuple[Operation, ...]] = ()
+    """Each lists some of a scope's reservations. They are among `operations` too."""
     node_operation: ClassVar[Operation | None] = None
     """A per-node call. The core makes it for nodes that have it pending, and for each node once a day."""
 
@@ -118,6 +157,12 @@ class Cloud(ABC, Generic[S]):
     @abstractmethod
     def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
         """The console page of the node, else the cluster, else the scope."""
+
+    def kinds_of(self, source: S) -> frozenset[str]:
+        """What the source reads. Cluster filters choose managed clusters, and so leave out all else."""
+        reserved = [RESERVATION] if self.reservation_operations else []
+        known = self.kinds if source.cluster_filters else (*self.kinds, *self.machine_kinds, *reserved)
+        return frozenset(source.kinds or known).intersection(known)
 
     def evidence_in(self, event: dict[str, Any]) -> list[Evidence]:
         """What one of the cloud's own events says of its machines' health. Needs `traits.takes_evidence`."""

@@ -1,11 +1,11 @@
 """Keeps last known values, so that an optional call that fails, or a group that empties, changes nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from gpufleet.adapter.caller import Operation
-from gpufleet.model.snapshot import Snapshot, groups_by_id, nodes_by_id
+from gpufleet.model.snapshot import PackedCluster, Snapshot, groups_by_id, nodes_by_id
 from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
 
@@ -32,6 +32,18 @@ class Known:
 
     def group(self, id: str) -> Group | None:
         return self._groups[id].record() if id in self._groups else None
+
+    def clusters_of(self, kinds: Container[str | None]) -> list[PackedCluster]:
+        return [held for held in self._snapshot.values() if held.cluster.kind in kinds]
+
+    def group_of(self, instance_id: str) -> tuple[str, str] | None:
+        """The id of a machine's cluster and the name of its group, found without parsing its record."""
+        node = self._by_instance.get(instance_id)
+        return (node.cluster_id, node.group) if node else None
+
+    def staying(self, cluster_id: str, group: str) -> int:
+        nodes = self._snapshot[cluster_id].nodes.values() if cluster_id in self._snapshot else ()
+        return sum(node.group == group and node.state != "terminating" for node in nodes)
 
     def node(self, id: str, instance_id: str | None = None) -> Node | None:
         """Matched on `id`, then on `instance_id`. It may be another machine in the same slot."""

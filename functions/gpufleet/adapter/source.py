@@ -35,6 +35,8 @@ class Source(ConfigModel):
     """Keep the discovered accounts, compartments, folders or projects whose id or name matches a glob."""
     exclude: Words = ()
     """Leave out the discovered ones whose id or name matches a glob."""
+    kinds: Words = ()
+    """Read only these kinds of cluster, and reservations only if `reservation` is among them."""
 
     @field_validator("credentials")
     @classmethod
@@ -67,7 +69,7 @@ class Source(ConfigModel):
     @property
     def label(self) -> str:
         """Names this source to a person, while its scopes are not known."""
-        lists = (value for _, value in self if isinstance(value, tuple))
+        lists = (value for key, value in self if isinstance(value, tuple) and key != "kinds")
         words = [word for value in lists for word in value if isinstance(word, str)]
         return f"{self.cloud} source ({', '.join(words[:4])})" if words else f"{self.cloud} source"
 
@@ -84,6 +86,10 @@ class Source(ConfigModel):
     def cluster_filters(self) -> tuple[str, ...]:
         """The conditions by which it leaves out some of a scope's clusters, as a person would read them."""
         return ()
+
+    @property
+    def narrowings(self) -> tuple[str, ...]:
+        return (*self.cluster_filters, *[f"kind = {' or '.join(sorted(self.kinds))}"] * bool(self.kinds))
 
     def excludes(self, *names: str | None) -> bool:
         return _matches(self.exclude, names)

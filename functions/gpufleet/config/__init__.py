@@ -58,7 +58,13 @@ def _source_of_its_cloud(table: Any, info: ValidationInfo) -> Any:
     if name not in names:
         meant = next((each for each in names if name in cloud_named(each).other_names), name)
         raise ValueError(f"unknown cloud {table['cloud']!r}; {did_you_mean(meant, names)}")
-    return cloud_named(name).source_model.model_validate(table | {"cloud": name}, context=info.context)
+    cloud = cloud_named(name)
+    source = cloud.source_model.model_validate(table | {"cloud": name}, context=info.context)
+    known = cloud.kinds_of(source.model_copy(update={"kinds": ()}))
+    for kind in sorted(set(source.kinds) - known):
+        because = "with filters on clusters, " if source.cluster_filters else ""
+        raise ValueError(f"kinds: {because}this source cannot read {kind!r}; {did_you_mean(kind, known)}")
+    return source
 
 
 class Config(Settings, HistorySettings):

@@ -22,6 +22,8 @@ class Traits:
 
     nodes_can_move: bool = True
     """A machine can leave one cluster for another."""
+    lists_managed_machines: bool = True
+    """Its listing of machines has the managed clusters' nodes too, and a machine can pass between the two."""
     not_found_states: tuple[str, ...] = ()
     """The native states of a node whose machine the cloud cannot find."""
     self_sizing_kinds: tuple[str, ...] = ()
@@ -104,6 +106,8 @@ class Observation:
     """Groups whose desired size comes from the config."""
     listed_kinds: Set[str] = frozenset()
     """Where a scope has several listings, the kinds of cluster whose listing answered."""
+    unwanted_kinds: Set[str] = frozenset()
+    """Those that the config leaves out."""
     failed_listings: Mapping[str, "CloudError"] = field(default_factory=dict)
     """Those that failed, by what they list. Their known clusters are in `unread`."""
     blind_spots: tuple[BlindSpot, ...] = ()

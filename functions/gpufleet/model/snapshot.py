@@ -14,6 +14,7 @@ from typing import Generic, TypeVar, cast
 from pydantic import TypeAdapter
 
 from gpufleet.model.change_set import Versioned
+from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.base import Time
 
@@ -62,7 +63,7 @@ class Packed(Generic[R]):
 
     @property
     def is_steady(self) -> bool:
-        """False for a node that its cloud or an autoscaler may take away at any time."""
+        """False for a node, or a group of them, that its cloud or an autoscaler may take away at any time."""
         return not self.dynamic and self.purchase_option not in ("spot", "flex_start")
 
     def record(self) -> R:
@@ -105,6 +106,12 @@ class PackedCluster:
             return 0
         desired = self.groups[group].desired_nodes
         return 0 if desired and self.cluster.state == "provisioning" else desired
+
+    def is_routine(self, group: str) -> bool:
+        """Whether the group's machines come and go at the will of an autoscaler or the spot market."""
+        return self.cluster.kind in MACHINE_KINDS and not (
+            group in self.groups and self.groups[group].is_steady
+        )
 
     def __iter__(self) -> Iterator[Packed[Cluster | Group | Node]]:
         yield self.cluster

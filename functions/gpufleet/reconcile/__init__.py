@@ -137,7 +137,7 @@ def _next_reads(
         else run.time,
         listing=accepted.listing,
         clusters=accepted.clusters,
-        listed_kinds=tuple(sorted({*last.listed_kinds, *found.listed_kinds})),
+        listed_kinds=tuple(sorted({*last.listed_kinds, *found.listed_kinds} - found.unwanted_kinds)),
         failed_listings={
             what: failing(last.failed_listings.get(what, ReadStatus()), error, run.time)
             for what, error in found.failed_listings.items()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpufleet.model.change_set import PackedEvent
 from gpufleet.model.clock import Leap, waited
+from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.observation import Move, Run
 from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, Snapshot, nodes_by_id
 from gpufleet.reconcile.diff import Difference, Differences
@@ -199,7 +200,10 @@ def _gpu_nodes_lost_with(context: Context, cluster_id: str) -> list[Packed[Node]
     """An unrecognised machine type may well have GPUs."""
     held, soon = context.previous[cluster_id], context.run.time + ENDS_EARLY_BY
     gone = (node for node in held.nodes.values() if node.id not in context.nodes and node.gpu_count != 0)
-    return [node for node in gone if node.state != "terminating" and not held.is_ending(node.group, soon)]
+    lost = [node for node in gone if node.state != "terminating" and not held.is_ending(node.group, soon)]
+    if held.cluster.kind in MACHINE_KINDS:  # Without a size, it is only its nodes, and goes when they do.
+        return [node for node in lost if held.wanted(node.group, soon) and not held.is_routine(node.group)]
+    return lost
 
 
 def _node_draft(context: Context, difference: Difference[Node], story: NodeStory) -> Draft:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from gpufleet.model.head import OpenIncident
+from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.observation import Run
 from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, Snapshot, nodes_by_id
 from gpufleet_schemas import Node
@@ -60,6 +61,12 @@ class Groups:
 
     @cached_property
     def _staying(self) -> Counter[GroupKey]:
+        def is_extra(node: Packed[Node]) -> bool:
+            """A managed cluster's desired size leaves out its dynamic nodes, and an autoscaler's has them."""
+            return self._current[node.cluster_id].cluster.kind not in MACHINE_KINDS
+
         return Counter(
-            group_of(node) for node in self._nodes.values() if is_staying(node) and not node.dynamic
+            group_of(node)
+            for node in self._nodes.values()
+            if is_staying(node) and not (node.dynamic and is_extra(node))
         )

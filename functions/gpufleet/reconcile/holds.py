@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpufleet.model.change_set import Gap
 from gpufleet.model.head import Reads, ReadStatus
+from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, PackedCluster, Snapshot, nodes_by_id
 from gpufleet.support.values import counted
@@ -88,7 +89,7 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
                 # Guard: a node that may be in an unread cluster is kept.
                 kept = (
                     _kept(before, after, untraced, last, now)
-                    if run.traits.nodes_can_move and found.unread
+                    if _may_move_unseen(run, after, previous, found)
                     else {}
                 )
                 missing |= {node: last.missing.get(node, now) for node in kept}
@@ -151,6 +152,13 @@ def _vanished(
         if unexplained >= _BULK_NODES and unexplained > _BULK_SHARE * sizes[group]:
             return f"{count:,} of the {sizes[group]:,} nodes of group {group} in cluster"
     return None
+
+
+def _may_move_unseen(run: Run, held: PackedCluster, previous: Snapshot, found: Observation) -> bool:
+    if run.traits.lists_managed_machines:
+        return run.traits.nodes_can_move and bool(found.unread)
+    unread = {id in previous and previous[id].cluster.kind in MACHINE_KINDS for id in found.unread}
+    return run.traits.nodes_can_move and (held.cluster.kind in MACHINE_KINDS) in unread
 
 
 def _may_last(node: Packed[Node]) -> bool:

@@ -21,7 +21,10 @@ from gpufleet.store.layout import CommitName
 from gpufleet_schemas.base import Model, Time
 
 # Format 1 read a scope only if all of these answered.
-_FORMAT_1_LISTINGS = ("cluster_network", "compute_cluster", "gpu_memory_cluster")
+_FORMAT_1_LISTINGS = (
+    *("cluster_network", "compute_cluster", "gpu_memory_cluster"),
+    *("hyperpod", "gpu_cluster", "cluster_director"),
+)
 _HEAD_PARTS = ("chain", "reads", "health")
 _CHUNK_BYTES = 1 << 18
 

@@ -14,17 +14,19 @@ from random import random
 from typing import NamedTuple, TypeVar
 
 from gpufleet.adapter.caller import Caller
-from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Reader
+from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Machine, Reader
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.config.sync import Settings
 from gpufleet.model.head import BlindSpot, Reads
+from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.observation import Observation, Unread
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, packed
 from gpufleet.reconcile.identity import keep_first_ids
 from gpufleet.support.failures import CloudError, Denied, Gone, Malformed, as_cloud_error
 from gpufleet.support.threads import start_each
+from gpufleet.sync.machines import read_machines
 from gpufleet_schemas import Cluster, Group, Node
 
 R = TypeVar("R", Cluster, Group, Node)
@@ -33,6 +35,7 @@ MAX_RECORD_BYTES = 1_000_000
 # An event may hold a record's columns three times (record, before, after), and must still fit the bus.
 MAX_COLUMN_BYTES = 80_000
 _MAX_NAME_CHARACTERS = 200
+_OTHER_MACHINES = "GPU machines outside managed clusters"
 
 
 class _Read(NamedTuple):
@@ -57,7 +60,14 @@ class Collector:
     ) -> None:
         self._open_reader, self._second_reader = open_reader, cache(open_reader)
         self._sources, self._caller, self._settings = sources, caller, settings
-        self._last, self._kinds = last, set(cloud_named(sources[0].cloud).kinds)
+        self._last, self._cloud = last, cloud_named(sources[0].cloud)
+        cloud, wanted = self._cloud, set[str]().union(*map(self._cloud.kinds_of, sources))
+        self._unwanted = {*cloud.kinds, *cloud.machine_kinds} - wanted
+        self._lists_machines = not wanted.isdisjoint(cloud.machine_kinds)
+        # A managed cluster that is not wanted is still read if its nodes would pass for lone machines.
+        needs_managed = self._lists_machines and cloud.traits.lists_managed_machines
+        self._lists_clusters = needs_managed or not cloud.kinds or not wanted.isdisjoint(cloud.kinds)
+        self._machines: Future[Sequence[Machine]] | None = None
         self._read: dict[str, PackedCluster] = {}
         self._unread: dict[str, Unread] = {}
         self._excluded: set[str] = set()
@@ -66,7 +76,7 @@ class Collector:
 
     def collect(self, load_previous: Callable[[], Snapshot]) -> tuple[Snapshot, Observation]:
         """The last snapshot, which is loaded while the first listing is under way, and the observation."""
-        first_listing = self._caller.start(self._list)
+        first_listing = self._caller.start(self._list_first)
         try:
             previous = load_previous()
         finally:
@@ -84,36 +94,104 @@ class Collector:
         failing = {id for id, status in self._last.clusters.items() if status.error}
         live = sorted(self._live(listing), key=lambda listed: (listed.id in failing) * random())
         started = self._start_reads(reader, live, previous)
-        unlisted = {id: previous[id].cluster.name for id in previous.keys() - {each.id for each in listing}}
+        self._excluded |= {id for id, held in previous.items() if held.cluster.kind in self._unwanted}
+        managed = {id for id, held in previous.items() if held.cluster.kind not in MACHINE_KINDS}
+        unlisted = {
+            id: previous[id].cluster.name for id in managed - self._excluded - {e.id for e in listing}
+        }
         # No second listing waits for another cluster's read, which may hang until the deadline.
-        self._finish(started + self._list_again(self._provable(unlisted, failures, previous), previous))
+        started += self._list_again(self._provable(unlisted, failures, previous), previous)
+        failures += self._read_machines(reader, started, previous)
+        self._finish(started)
 
         vanished = [id for id, unread in self._unread.items() if isinstance(unread.error, Gone)]
         self._finish(self._list_again({id: self._unread.pop(id).name for id in vanished}, previous))
+        answered = {*self._cloud.kinds, *self._cloud.machine_kinds} - self._unwanted
+        failures = [each for each in failures if not answered.isdisjoint(each.kinds)]
+        if failures and not (answered := answered.difference(*(each.kinds for each in failures))):
+            return Observation(error=failures[0].error)
         # A listing that is refused and has never answered may be for a product that the user does not have.
-        blind = [
-            f
-            for f in failures
-            if isinstance(f.error, Denied) and not set(f.kinds) & set(self._last.listed_kinds)
-        ]
+        seen = {*self._last.listed_kinds, *(held.cluster.kind for held in previous.values())}
+        blind = [each for each in failures if isinstance(each.error, Denied) and seen.isdisjoint(each.kinds)]
+        self._excluded |= {id for id, held in self._read.items() if held.cluster.kind in self._unwanted}
+        wanted = {id: held for id, held in self._without_doubles().items() if id not in self._excluded}
         return Observation(
-            listed_kinds=self._kinds.difference(*(each.kinds for each in failures)),
+            listed_kinds=answered,
+            unwanted_kinds=self._unwanted,
             failed_listings={each.what: each.error for each in failures if each not in blind},
             blind_spots=tuple(blind_spot(f"{each.what} cannot be seen", each.error) for each in blind),
-            read=keep_first_ids(previous, self._read),
-            unread=self._unread,
+            read=keep_first_ids(previous, wanted),
+            unread={id: unread for id, unread in self._unread.items() if id not in self._excluded},
             excluded=self._excluded,
             dead=self._dead,
             declared=self._declared.copy(),
         )
 
-    def _list(self) -> _Listing:
+    def _list_first(self) -> _Listing:
         reader = self._open_reader()
-        found = reader.list_clusters()
+        if self._lists_machines:
+            self._machines = self._caller.start(reader.list_machines)
+        return self._list(reader) if self._lists_clusters else (reader, [], [])
+
+    def _list(self, reader: Reader | None = None) -> _Listing:
+        reader = reader or self._open_reader()
+        try:
+            found = reader.list_clusters()
+        except CloudError as error:
+            if not self._cloud.kinds:
+                raise
+            found = [FailedListing(self._cloud.kinds, self._cloud.clusters_in_words, error)]
         failures = [each for each in found if isinstance(each, FailedListing)]
-        if failures and not self._kinds.difference(*(each.kinds for each in failures)):
-            raise failures[0].error
         return reader, [each for each in found if isinstance(each, Listed)], failures
+
+    def _read_machines(self, reader: Reader, started: _Started, previous: Snapshot) -> list[FailedListing]:
+        """Reads all that no managed cluster holds, and returns the listing if it failed."""
+        if self._machines is None:
+            return []
+        try:
+            listing = self._caller.result(self._machines)
+            managed = self._managed_machines(started, previous)
+            work = partial(read_machines, reader, listing, self._second_reader, previous, managed)
+            clusters, dead = self._caller.result(self._caller.start(work))
+        except Exception as error:
+            failed = [FailedListing(self._cloud.machine_kinds, _OTHER_MACHINES, as_cloud_error(error))]
+            self._provable({id: held.cluster.name for id, held in previous.items()}, failed, previous)
+            return failed
+        self._dead |= dead
+        for read in clusters:
+            try:
+                self._read[read.cluster.id] = self._packed(read).held
+            except CloudError as error:
+                self._fail(read.cluster.id, read.cluster.name, error)
+        return []
+
+    def _managed_machines(self, started: _Started, previous: Snapshot) -> set[str | None]:
+        """The instance ids in managed clusters. One that has not been read keeps those that it had."""
+        if self._cloud.traits.lists_managed_machines:
+            wait([future for _, future in started], self._caller.remaining / 2)
+        reads = {
+            each.id: read for each, f in started if f.done() and not f.exception() and (read := f.result())
+        }
+        unread = ({each.id for each, _ in started} | self._unread.keys()) - reads.keys()
+        nodes = [node for read in reads.values() for node in read.held.nodes.values()]
+        for id, held in previous.items():
+            if held.cluster.kind not in MACHINE_KINDS:
+                # A machine that is being deleted may leave its cluster's list before it leaves the scope's.
+                dead = reads[id].dead_nodes if id in reads else ()
+                nodes += (
+                    n for n in held.nodes.values() if id in unread or n.id in dead or n.state == "terminating"
+                )
+        return {node.instance_id for node in nodes}
+
+    def _without_doubles(self) -> Snapshot:
+        """A managed cluster that was read late may hold what was taken for a lone machine."""
+        made = {id: held for id, held in self._read.items() if held.cluster.kind in MACHINE_KINDS}
+        managed = (held for id, held in self._read.items() if made and id not in made)
+        taken = {node.instance_id for held in managed for node in held.nodes.values()}
+        return self._read | {
+            id: replace(held, nodes={key: n for key, n in held.nodes.items() if n.instance_id not in taken})
+            for id, held in made.items()
+        }
 
     def _provable(
         self, names: Mapping[str, str | None], failures: Sequence[FailedListing], previous: Snapshot
@@ -163,7 +241,9 @@ class Collector:
         return list(zip(clusters, start_each(read, clusters, self._caller.concurrency), strict=True))
 
     def _read_once(self, reader: Reader, listed: Listed, known: Known) -> _Read:
-        read = reader.read_cluster(listed, known)
+        return self._packed(reader.read_cluster(listed, known))
+
+    def _packed(self, read: ClusterRead) -> _Read:
         size_of = partial(self._settings.declared_size, read.cluster)
         self._declared.update([group.id for group in read.groups if size_of(group) is not None])
         return _Read(pack_cluster(read, self._settings), read.dead_nodes)

@@ -69,7 +69,7 @@ class Target:
 
     def may_need(self, other: Source) -> bool:
         """Whether, without `other`, its sources' filters could remove clusters that `other` keeps."""
-        return other.may_cover(self.scope) and all(source.cluster_filters for source in self.sources)
+        return other.may_cover(self.scope) and all(source.narrowings for source in self.sources)
 
 
 class Sessions:

@@ -39,7 +39,7 @@ def with_stack_settings(
     head: Head, config: Config, sources: Sequence[Source], role: Role, writer: str | None
 ) -> Head:
     """The head to build on. Guarantee 10: a stray sync cannot hurt the stack's."""
-    filters = sorted({source.cluster_filters for source in sources})
+    filters = sorted({source.narrowings for source in sources})
     own = shared_settings(config) | {"cluster filters": _brief(filters if all(filters) else [])}
     if role == "guest":
         # Guard: a sync whose settings differ from the stack's is refused.

@@ -62,7 +62,8 @@ def _missing_nodes(
     return {
         group.id: wanted - up[name]
         for name, group in held.groups.items()
-        if (wanted := held.wanted(name, run.time + ENDS_EARLY_BY))
+        if not held.is_routine(name)
+        and (wanted := held.wanted(name, run.time + ENDS_EARLY_BY))
         and (wanted - up[name]) / wanted > run.shortfall_tolerance
     }
 
