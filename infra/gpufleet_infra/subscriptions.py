@@ -5,13 +5,11 @@ is never written: CloudFormation would replace it whole.
 """
 
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import Any
 
 from aws_cdk import Aws, Duration
 from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
-from aws_cdk import aws_lambda_event_sources as event_sources
 from aws_cdk import aws_sns as sns
 from aws_cdk import aws_sns_subscriptions as sns_subscriptions
 from aws_cdk import aws_sqs as sqs
@@ -20,12 +18,10 @@ from constructs import Construct
 from gpufleet.config import Config
 from gpufleet.config.subscription import Subscription
 from gpufleet.delivery.filter import EventFilter, rule_problems
-from gpufleet.delivery.targets import ADDRESS_VARIABLE, TARGET_VARIABLE
 from gpufleet.errors import ConfigError
 from gpufleet_infra.alarms import Alarms
-from gpufleet_infra.function import FleetFunction
-from gpufleet_infra.grants import grant_secrets
 from gpufleet_infra.nag import acknowledge
+from gpufleet_infra.notifiers import Notifier, by_function
 
 _ACTIONS = {
     "sqs": "sqs:SendMessage",
@@ -36,7 +32,6 @@ _ACTIONS = {
 _RULE_RETRIES = events.CfnRule.RetryPolicyProperty(
     maximum_event_age_in_seconds=86400, maximum_retry_attempts=185
 )
-_NOTIFY_TIMEOUT = timedelta(seconds=30)
 # An hour of tries. Invoked by the rule itself, the function would get three, within three minutes.
 _NOTIFY_PAUSE_SECONDS = 120
 _NOTIFY_TRIES = 30
@@ -58,6 +53,10 @@ class Subscriptions(Construct):
             name: sns.Topic(self, f"Topic {name}", topic_name=name, enforce_ssl=True)
             for name in _new_names(config, "sns")
         }
+        self._notifiers: dict[str, Notifier] = {}
+        for name, served in by_function(config).items():
+            notifier = Notifier(self, name, config, served, alarms)
+            self._notifiers |= {each.name: notifier for each in served}
         for subscription in config.subscriptions:
             own = Construct(self, f"To {subscription.name}")
             dead_letters = _queue(own, "DeadLetters")
@@ -72,12 +71,13 @@ class Subscriptions(Construct):
 
     def _add_rule(self, own: Construct, subscription: Subscription, dead_letters: sqs.Queue) -> None:
         service, arn = self._destination(own, subscription, dead_letters)
+        role = self._delivery_role(own, subscription, service, arn)
         is_fifo = (subscription.sqs or "").endswith(".fifo")
         # The L2 rule has no `$or`, and its targets write resource policies.
         target = events.CfnRule.TargetProperty(
             id="subscriber",
             arn=arn,
-            role_arn=self._delivery_role(own, service, arn).role_arn,
+            role_arn=role.role_arn,
             dead_letter_config=events.CfnRule.DeadLetterConfigProperty(arn=dead_letters.queue_arn),
             retry_policy=None if service == "events" else _RULE_RETRIES,  # A bus as target refuses one.
             sqs_parameters=events.CfnRule.SqsParametersProperty(message_group_id="gpufleet")
@@ -93,6 +93,7 @@ class Subscriptions(Construct):
             state="ENABLED",
             targets=[target],
         )
+        rule.node.add_dependency(role)
         # Dead letters are sent by the service itself, not by the role.
         dead_letters.add_to_resource_policy(
             iam.PolicyStatement(
@@ -120,8 +121,14 @@ class Subscriptions(Construct):
             case _:
                 return "sqs", self._notifier_queue(own, subscription, dead_letters).queue_arn
 
-    def _delivery_role(self, own: Construct, service: str, arn: str) -> iam.Role:
+    def _delivery_role(self, own: Construct, subscription: Subscription, service: str, arn: str) -> iam.Role:
         statements = [iam.PolicyStatement(actions=[_ACTIONS[service]], resources=[arn])]
+        if notifier := self._notifiers.get(subscription.name):
+            # No policy outside the stack names it, so the queues of one function share a role.
+            shared = notifier.node.try_find_child("Role") or _role(notifier)
+            assert isinstance(shared, iam.Role)
+            shared.add_to_policy(statements[0])
+            return shared
         if service in ("sqs", "sns") and arn.startswith("arn:") and self._config.deploy.kms_keys:
             statements.append(
                 iam.PolicyStatement(
@@ -130,44 +137,22 @@ class Subscriptions(Construct):
                     conditions={"StringLike": {"kms:ViaService": f"{service}.*.amazonaws.com"}},
                 )
             )
-        this_account = {"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}}
-        return iam.Role(
-            own,
-            "Role",
-            assumed_by=iam.ServicePrincipal(_EVENTBRIDGE, conditions=this_account),
-            inline_policies={"Deliver": iam.PolicyDocument(statements=statements)},
-        )
+        return _role(own, {"Deliver": iam.PolicyDocument(statements=statements)})
 
     def _notifier_queue(
         self, own: Construct, subscription: Subscription, dead_letters: sqs.Queue
     ) -> sqs.Queue:
-        """A queue that the notify function drains. Its copy here can reach this one address and no other."""
-        topic = _mailing_list(own, subscription) if subscription.email else None
-        notify = FleetFunction(
-            own,
-            "Notify",
-            bundle="notify",
-            handler="notify",
-            config=self._config.model_copy(update={"sources": (), "subscriptions": ()}),
-            memory_mb=256,
-            timeout=_NOTIFY_TIMEOUT,
-            environment={
-                TARGET_VARIABLE: subscription.target,
-                ADDRESS_VARIABLE: topic.topic_arn if topic else subscription.address,
-            },
-        )
-        if topic:
-            topic.grant_publish(notify.role)
-        else:
-            grant_secrets(notify, [subscription.address.removeprefix("secret:")])
         queue = _queue(
             own,
             "Queue",
+            enforce_ssl=False,
             visibility_timeout=Duration.seconds(_NOTIFY_PAUSE_SECONDS),
             dead_letter_queue=sqs.DeadLetterQueue(queue=dead_letters, max_receive_count=_NOTIFY_TRIES),
         )
-        # One event at a time, so that a failure repeats no other; two at once, for Slack's rate limit.
-        notify.function.add_event_source(event_sources.SqsEventSource(queue, batch_size=1, max_concurrency=2))
+        # A stack holds only 500 resources, and that policy would be one more for each subscription.
+        acknowledge(queue, "SQS4", "Only EventBridge and Lambda are allowed to call it, and they use TLS.")
+        topic = _mailing_list(own, subscription) if subscription.email else None
+        self._notifiers[subscription.name].serve(subscription, queue, topic)
         return queue
 
     def _new_queue(self, name: str) -> sqs.Queue:
@@ -184,12 +169,18 @@ class Subscriptions(Construct):
         return queue
 
 
-def _queue(scope: Construct, id: str, **options: Any) -> sqs.Queue:
+def _role(scope: Construct, policies: dict[str, iam.PolicyDocument] | None = None) -> iam.Role:
+    this_account = {"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}}
+    principal = iam.ServicePrincipal(_EVENTBRIDGE, conditions=this_account)
+    return iam.Role(scope, "Role", assumed_by=principal, inline_policies=policies)
+
+
+def _queue(scope: Construct, id: str, enforce_ssl: bool = True, **options: Any) -> sqs.Queue:
     return sqs.Queue(
         scope,
         id,
         encryption=sqs.QueueEncryption.SQS_MANAGED,
-        enforce_ssl=True,
+        enforce_ssl=enforce_ssl,
         retention_period=Duration.days(14),
         **options,
     )
@@ -215,5 +206,7 @@ def _arn(service: str, kind: str, name_or_arn: str) -> str:
 def _problems(config: Config) -> Iterator[str]:
     for subscription in config.subscriptions:
         yield from rule_problems(subscription)
+        if not subscription.is_deployable:
+            yield f'subscription {subscription.name!r}: Lambda reads no env: or file:; write "secret:NAME"'
         if subscription.bus and subscription.bus == config.bus:
             yield f"subscription {subscription.name!r}: its events are on that bus already; name another"

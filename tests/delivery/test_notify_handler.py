@@ -12,9 +12,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from gpufleet.delivery.targets import ADDRESS_VARIABLE, TARGET_VARIABLE
+from gpufleet.config import parse_config
 from gpufleet.errors import GpufleetError
-from gpufleet.handlers.notify import handler
+from gpufleet.handlers.notify import Notifier
+from gpufleet.handlers.telemetry import reporting_failure
 from gpufleet_sim.http import HttpServer, Interrupt, Reply
 from gpufleet_sim.world import CANARY
 
@@ -66,11 +67,15 @@ def alert(story):
 
 
 @pytest.fixture
-def deliver(alert, monkeypatch):
-    def deliver(target, address="secret:hook"):
-        monkeypatch.setenv(TARGET_VARIABLE, target)
-        monkeypatch.setenv(ADDRESS_VARIABLE, address)
-        handler({"Records": [{"body": json.dumps({"source": "gpufleet", "detail": alert})}]}, None)
+def deliver(alert, tmp_path):
+    """The store has never seen the event, as when another store's sync put it on the bus."""
+
+    @reporting_failure("delivery failed")
+    def deliver(target, topic=None):
+        table = {"name": "it", target: "a@example.com" if topic else "secret:hook"}
+        config, routes = parse_config({"subscription": [table]}, tmp_path), {"queue": "its", "topic": topic}
+        record = {"eventSourceARN": "arn:its", "body": json.dumps({"source": "gpufleet", "detail": alert})}
+        Notifier(config, {"it": routes}, lambda: datetime.now(UTC)).handle({"Records": [record]})
 
     return deliver
 

@@ -1,12 +1,15 @@
+import json
+from pathlib import Path
+
 import pytest
 from cfnlint.api import ManualArgs, lint_file
 
 from gpufleet.config.subscription import Subscription
 from gpufleet.delivery.filter import EventFilter
-from gpufleet.delivery.targets import ADDRESS_VARIABLE, TARGET_VARIABLE
 from gpufleet.errors import ConfigError
+from gpufleet.handlers.deployment import ROUTES_VARIABLE
 from gpufleet_infra.recipes import RECIPES
-from tests.infra.synth import synth
+from tests.infra.synth import EVERYTHING, listed, synth
 
 OWN = "us-east-1:111122223333"
 THEIRS = "us-east-1:444455556666"
@@ -21,8 +24,10 @@ TABLES = {
     "central": {"bus": "central"},
     "mail": {"email": ["a@example.com", "b@example.com"]},
     "chat": {"slack": "secret:gpufleet/slack", "min_severity": "critical", "owners": "vision"},
-    "hook": {"webhook": "secret:gpufleet/hook"},
+    "hook": {"webhook": "secret:gpufleet/hook", "signing_key": "secret:gpufleet/key"},
+    "page": {"pagerduty": "secret:gpufleet/page"},
 }
+SERVED = {"mail": "Notifyemail", "chat": "Notifyslack", "hook": "Notifywebhook", "page": "Notifypagerduty"}
 QUEUE, TOPIC = "AWS::SQS::Queue", "AWS::SNS::Topic"
 
 
@@ -39,10 +44,14 @@ def target_of(stack, name):
 
 
 def statements_of(stack, name):
-    [policy] = stack.resources[target_of(stack, name)["RoleArn"].removesuffix(".Arn")]["Properties"][
-        "Policies"
-    ]
+    role = target_of(stack, name)["RoleArn"].removesuffix(".Arn")
+    attached = [each for each in stack.all("AWS::IAM::Policy").values() if role in each["Roles"]]
+    [policy] = stack.resources[role]["Properties"].get("Policies", []) + attached
     return policy["PolicyDocument"]["Statement"]
+
+
+def routes_of(function):
+    return json.loads(function["Environment"]["Variables"][ROUTES_VARIABLE])
 
 
 def test_the_template_passes_cfn_lint(stack):
@@ -76,7 +85,7 @@ def test_each_role_reaches_its_one_target(stack):
         "oldtopic": ("sns:Publish", TABLES["oldtopic"]["sns"]),
         "function": ("lambda:InvokeFunction", f"arn:aws:lambda:{OWN}:function:drain:live"),
         "central": ("events:PutEvents", f"arn:aws:events:{OWN}:event-bus/central"),
-        **{n: ("sqs:SendMessage", f"{stack.id(QUEUE, f'To{n}Queue')}.Arn") for n in ("mail", "chat", "hook")},
+        **{n: ("sqs:SendMessage", f"{stack.id(QUEUE, f'To{n}Queue')}.Arn") for n in SERVED},
     }
     for name in TABLES:
         deliver, *others = statements_of(stack, name)
@@ -96,35 +105,79 @@ def test_a_fifo_queue_gets_what_eventbridge_needs(stack):
     assert [name for name in TABLES if "SqsParameters" in target_of(stack, name)] == ["newqueue", "samequeue"]
 
 
-def test_a_notifier_reads_its_own_secret_and_fails_into_the_dead_letters(stack):
-    variables = stack.one("AWS::Lambda::Function", "Tochat")["Environment"]["Variables"]
-    assert (variables[TARGET_VARIABLE], variables[ADDRESS_VARIABLE]) == ("slack", "secret:gpufleet/slack")
-    secret = f"arn:aws:secretsmanager:{OWN}:secret:gpufleet/slack-AbC123"
-    readers = [
-        n for n in ("mail", "chat", "hook") if stack.may(f"To{n}", "secretsmanager:GetSecretValue", secret)
-    ]
-    assert readers == ["chat"]
-    mapping = stack.one("AWS::Lambda::EventSourceMapping", "Tochat")
-    assert (mapping["EventSourceArn"], mapping["BatchSize"]) == (target_of(stack, "chat")["Arn"], 1)
-    redrive = stack.one(QUEUE, "TochatQueue")["RedrivePolicy"]
-    assert redrive["deadLetterTargetArn"] == target_of(stack, "chat")["DeadLetterConfig"]["Arn"]
+def test_a_function_reads_only_its_own_secrets_and_writes_only_cursors(stack):
+    def allowed(action, resource):
+        return [name for name, function in SERVED.items() if stack.may(function, action, resource)]
+
+    for secret, reader in {"slack": "chat", "hook": "hook", "key": "hook", "page": "page"}.items():
+        arn = f"arn:aws:secretsmanager:{OWN}:secret:gpufleet/{secret}-AbC123"
+        assert allowed("secretsmanager:GetSecretValue", arn) == [reader]
+    store = "arn:aws:s3:::fleet-bucket/fleet"
+    assert allowed("s3:PutObject", f"{store}/cursors/aws/1/r/x.json") == ["mail", "chat", "page"]
+    assert allowed("s3:GetObject", f"{store}/silences.json") == ["mail", "chat", "page"]
+    assert allowed("s3:PutObject", f"{store}/heads/aws/1/r.json") == []
+    assert allowed("sns:Publish", stack.id(TOPIC, "Tomail")) == ["mail"]
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_a_function_knows_its_queue_which_fails_into_the_dead_letters(stack, name):
+    queue = stack.id(QUEUE, f"To{name}Queue")
+    assert routes_of(stack.one("AWS::Lambda::Function", SERVED[name]))[name]["queue"] == f"{queue}.QueueName"
+    assert [table["name"] for table in stack.config(SERVED[name])["subscription"]] == [name]
+    mapping = stack.one("AWS::Lambda::EventSourceMapping", SERVED[name])
+    assert (mapping["EventSourceArn"], mapping["BatchSize"]) == (target_of(stack, name)["Arn"], 1)
+    redrive = stack.one(QUEUE, queue)["RedrivePolicy"]
+    assert redrive["deadLetterTargetArn"] == target_of(stack, name)["DeadLetterConfig"]["Arn"]
+    assert len(stack.all("AWS::Events::Rule", f"{SERVED[name]}Tick")) == (name != "hook")
 
 
 def test_e_mail_goes_to_a_topic_that_every_address_is_on(stack):
     topic = stack.id(TOPIC, "Tomail")
-    assert stack.one("AWS::Lambda::Function", "Tomail")["Environment"]["Variables"][ADDRESS_VARIABLE] == topic
-    assert stack.may("Tomail", "sns:Publish", topic)
+    assert routes_of(stack.one("AWS::Lambda::Function", SERVED["mail"]))["mail"]["topic"] == topic
     members = stack.all("AWS::SNS::Subscription", "Tomail").values()
     assert [(m["Endpoint"], m["TopicArn"]) for m in members] == [(a, topic) for a in TABLES["mail"]["email"]]
 
 
-def test_the_notify_bundle_keeps_the_services_that_the_function_calls():
-    assert {"secretsmanager", "sns"} <= set(RECIPES["notify"].aws_services)
+def test_the_alarms_reach_those_who_get_the_whole_fleets_alerts(stack):
+    functions = {name: stack.id("AWS::Lambda::Function", function) for name, function in SERVED.items()}
+    members = stack.all("AWS::SNS::Subscription").values()
+    hearers = {each["Endpoint"] for each in members if each["TopicArn"] == stack.id(TOPIC, "Alarms")}
+    assert hearers == {f"{functions[name]}.Arn" for name in ("mail", "page")}
+    assert routes_of(stack.one("AWS::Lambda::Function", functions["page"]))["page"]["alarms"]
+
+
+def test_an_upgrade_keeps_every_queue_and_topic_of_a_released_stack(stack):
+    """The file has their logical ids, as 0.1.0 synthesized them for its kinds of target in `TABLES`."""
+    released = Path(__file__).with_name("released_queues_and_topics.txt").read_text().split()
+    assert len(released) > 15 and set(released) <= {*stack.all(QUEUE), *stack.all(TOPIC)}
+
+
+def test_sixty_slack_subscriptions_fit_in_a_stack_with_four_clouds(tmp_path):
+    tables = [
+        {"name": f"team-{n}", "slack": f"secret:gpufleet/team-{n}", "owners": str(n)} for n in range(60)
+    ]
+    stack = synth(tmp_path, source=EVERYTHING["source"], subscription=tables)
+    assert len(stack.resources) <= 500 and stack.path.stat().st_size < 1_000_000
+    routes = [routes_of(each) for each in stack.all("AWS::Lambda::Function", "Notify").values()]
+    assert sorted(name for each in routes for name in each) == sorted(table["name"] for table in tables)
+    assert [name for each in routes for name, route in each.items() if "alarms" in route] == ["team-0"]
+    for each in routes:
+        longest = {name: route | {"queue": "q" * 80} for name, route in each.items()}
+        assert len(json.dumps(longest, separators=(",", ":"))) < 3900
+    for policy in stack.all("AWS::IAM::Policy", "Notify").values():
+        resources = [r for each in policy["PolicyDocument"]["Statement"] for r in listed(each["Resource"])]
+        assert len(resources) * 130 < 10_240
+
+
+def test_only_the_bundle_of_a_target_has_its_library():
+    for library, bundle in (("apprise==", "apprise"), ("standardwebhooks==", "webhook")):
+        assert [name for name, recipe in RECIPES.items() if library in recipe.pins.read_text()] == [bundle]
 
 
 def test_subscriptions_that_cannot_work_are_refused_before_deploying(tmp_path):
     tables = [{"name": "loop", "bus": "gpufleet"}, {"name": "long", "sqs": "q", "owners": "o" * 2048}]
+    tables.append({"name": "local", "slack": "env:SLACK"})
     with pytest.raises(ConfigError) as error:
         synth(tmp_path, subscription=tables)
-    for problem in ("on that bus already", "allows 2,048"):
+    for problem in ("on that bus already", "allows 2,048", "reads no env:"):
         assert problem in str(error.value)

@@ -56,6 +56,6 @@ def test_debug_logs_each_call_and_nothing_of_a_library(harness_for, world, tmp_p
 def test_a_crash_says_where_it_arose_and_quotes_nothing(tmp_path, handler):
     # The text of an OSError quotes its path, and a damaged message cannot be decoded.
     event = {"Records": [{"body": CANARY}]}
-    [line], raised = invoke(handler, event, tmp_path / CANARY, GPUFLEET_NOTIFY_TARGET="slack")
+    [line], raised = invoke(handler, event, tmp_path / CANARY)
     assert line["level"] == "ERROR" and raised == f"Bug: {line['errors'][0]} from None\n"
     assert "bug in gpufleet" in raised and " at gpufleet/handlers/" in raised

@@ -46,7 +46,7 @@ class Courier:
         futures = start_each(lambda each: each.deliver(head, since), subscribers, len(subscribers))
         for subscriber, future in zip(subscribers, futures, strict=True):
             try:
-                taken, left, problem = result_within(future, remaining())
+                taken, left, problem, _ = result_within(future, remaining())
             except Exception as error:
                 is_known = isinstance(error, GpufleetError | OutOfTime)
                 taken, left, problem = 0, set(), str(error if is_known else as_bug(error))

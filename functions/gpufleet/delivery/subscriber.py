@@ -45,10 +45,12 @@ _ADVICE = "; `gpufleet resend --give-up` stops trying"
 
 
 class Delivered(NamedTuple):
-    sent: int = 0
-    waiting: Set[int] = frozenset()
+    sent: int
+    waiting: Set[int]
     """The numbers of the events that are due and were not taken."""
-    error: str | None = None
+    error: str | None
+    began_after: int
+    """The cursor answers for no event up to this number."""
 
 
 class _Cursor:
@@ -125,7 +127,8 @@ class Subscriber:
                 outbox, problems = self._outbox(cursor)
                 if cursor.save(self._progress(outbox, is_claimed=bool(outbox.owed)), self._now()):
                     sent, failure = self._send_all(cursor, outbox) if outbox.owed else (0, None)
-                    return Delivered(sent, set(outbox.owed), failure or next(iter(problems), None))
+                    error = failure or next(iter(problems), None)
+                    return Delivered(sent, set(outbox.owed), error, cursor.progress.began_after)
             if time.monotonic() > stop_at:
                 raise StoreError("another sync is still delivering to it")
             time.sleep(_POLL_SECONDS)

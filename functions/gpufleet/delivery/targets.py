@@ -29,11 +29,6 @@ from gpufleet.support.secrets import read_secret, shown_reference
 from gpufleet_schemas import Event
 from gpufleet_schemas.base import in_utc
 
-TARGET_VARIABLE = "GPUFLEET_NOTIFY_TARGET"
-"""Holds the key of a subscription's target."""
-ADDRESS_VARIABLE = "GPUFLEET_NOTIFY_ADDRESS"
-"""Holds that key's value, or for e-mail a topic's ARN."""
-
 _PAGERDUTY = "https://events.pagerduty.com"
 _TIMEOUT_SECONDS = 10
 _LONGEST_WAIT_SECONDS = 3600
