@@ -1,32 +1,18 @@
 """The slow proofs, run by `make test-deployed`: real bundles, made by the pinned CDK command line."""
 
-import json
 import platform
 from contextlib import ExitStack
 
 import pytest
 
 from gpufleet_sim.config_file import write_config
-from gpufleet_sim.http import HttpServer, Reply
 from gpufleet_sim.server import simulate
 from gpufleet_sim.world import CANARY, World
 from tests.deployed.tools import ACCOUNT, TOOLS, Cdk
 from tests.infra.synth import CLOUDS
+from tests.support.peers import Peers
 
 HOST = {"aarch64": "arm64"}.get(platform.machine(), platform.machine())
-
-
-class Webhook(HttpServer):
-    def __init__(self):
-        super().__init__()
-        self.events = []
-
-    def answer(self, request):
-        self.events.append(json.loads(request.body))
-        return Reply({})
-
-    def refusal(self, kind, call):
-        return Reply({}, 500)
 
 
 @pytest.fixture(scope="session")
@@ -46,28 +32,43 @@ def clouds():
 
 
 @pytest.fixture(scope="session")
-def webhook():
-    with Webhook() as server:
+def peers():
+    with Peers() as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def secrets(clouds, webhook):
+def secrets(clouds, peers):
     texts = {cloud: server.secret() for cloud, server in clouds.items()}
-    texts["hook"] = f"{webhook.endpoint}/{CANARY}"
+    texts["hook"] = f"{peers.endpoint}/hook/{CANARY}"
+    texts["hook-key"] = "whsec_bWFkZSB1cCBmb3IgdGhlIHRlc3Rz"
+    texts["chat"] = f"{peers.endpoint.replace('http:', 'json:')}/chat/{CANARY}"
+    texts["pager"] = "made-up-routing-key"
     texts["aws"] = clouds["aws"].secret_for(ACCOUNT)
     return {f"gpufleet/{cloud}": text for cloud, text in texts.items()}
 
 
 @pytest.fixture(scope="session")
-def config_file(clouds, tmp_path_factory):
+def config_file(clouds, peers, tmp_path_factory):
     sources = [
         server.source() | {"credentials": f"secret:gpufleet/{cloud}"} for cloud, server in clouds.items()
     ]
     settings = {"store": "s3://fleet-bucket/fleet", "bus": "gpufleet", "interval": "1m"}
     settings["subscription"] = [
         {"name": "inbox", "sqs": "inbox", "events": ["sync.baseline", "node.*"]},
-        {"name": "hook", "webhook": "secret:gpufleet/hook", "events": "node.failed"},
+        {
+            "name": "hook",
+            "webhook": "secret:gpufleet/hook",
+            "signing_key": "secret:gpufleet/hook-key",
+            "events": "node.failed",
+        },
+        {"name": "chat", "apprise": "secret:gpufleet/chat"},
+        {
+            "name": "pager",
+            "pagerduty": "secret:gpufleet/pager",
+            "endpoint": f"{peers.endpoint}/pager",
+            "min_severity": "warning",
+        },
     ]
     return write_config(tmp_path_factory.mktemp("config"), sources, **settings, deploy={"architecture": HOST})
 

@@ -18,6 +18,7 @@ from tests.handlers.queued_backplane import hyperpod_event
 from tests.infra.synth import CLOUDS, listed
 
 NOT_EMULATED = ("AWS::Events::Archive",)
+PAGER_TRIES = 3
 DESCRIBE_BUS = "events:DescribeEventBus"
 
 
@@ -29,6 +30,10 @@ def for_ministack(template):
             # ministack takes this call's `Name` for a rule's, where AWS checks the bus.
             misread = f"arn:aws:events:us-east-1:{ACCOUNT}:rule/default/gpufleet"
             statements.append({"Effect": "Allow", "Action": DESCRIBE_BUS, "Resource": misread})
+    for id, resource in resources.items():
+        if "Topager" in id and "RedrivePolicy" in (queue := resource["Properties"]):
+            # An hour of tries, in seconds.
+            queue["VisibilityTimeout"], queue["RedrivePolicy"]["maxReceiveCount"] = 5, PAGER_TRIES
     return template | {"Resources": resources}
 
 
@@ -94,8 +99,39 @@ def deliver_as_sagemaker_would(aws, event):
     send(aws, target, body)
 
 
+def pages_through_a_refusal(aws, peers, life, inbox):
+    """A node has failed. Another does too, while PagerDuty refuses."""
+    sqs, functions = aws.client("sqs"), aws.client("lambda")
+    [dead_letters] = (url for url in sqs.list_queues()["QueueUrls"] if "TopagerDeadLetters" in url)
+    [pager] = (
+        f["FunctionName"] for f in functions.list_functions()["Functions"] if "pagerduty" in f["FunctionName"]
+    )
+
+    def pages_about(node, bodies):
+        return [body for body in bodies["pager"] if node.instance_id in str(body)]
+
+    _, first, second = life.cluster.nodes
+    [page] = eventually(lambda: pages_about(first, peers.taken), "a page")
+    assert (page["event_action"], page["routing_key"]) == ("trigger", "made-up-routing-key")
+    eventually(lambda: first.instance_id in str(peers.taken["chat"]), "a chat message")
+
+    peers.faults["pager"] = 503
+    life.world.now = datetime.now(UTC)
+    deliver_as_sagemaker_would(aws, life.health_event(second, reason="Xid 48"))
+    assert inbox.next(1) == [("node.failed", "aws")]
+    [letter] = eventually(
+        lambda: sqs.receive_message(QueueUrl=dead_letters).get("Messages"), "a dead letter", 120
+    )
+    assert json.loads(letter["Body"])["detail"]["data"]["instance_id"] == second.instance_id
+    assert len(pages_about(second, peers.offered)) >= PAGER_TRIES and not pages_about(second, peers.taken)
+
+    peers.faults.clear()
+    assert "FunctionError" not in functions.invoke(FunctionName=pager, Payload="{}")
+    assert len(pages_about(first, peers.taken)) == len(pages_about(second, peers.taken)) == 1
+
+
 def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_it(
-    deployed, clouds, webhook, config_file
+    deployed, clouds, peers, config_file
 ):
     inbox, world = Inbox(deployed), clouds["aws"].world
     assert inbox.next(4, seconds=180) == [("sync.baseline", cloud) for cloud in CLOUDS]
@@ -117,7 +153,7 @@ def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_
     world.now = datetime.now(UTC)
     deliver_as_sagemaker_would(deployed, life.health_event(faulty, reason="Xid 79"))
     assert inbox.next(1) == [("node.failed", "aws")]
-    [posted] = eventually(lambda: webhook.events, "a post")
+    [posted] = eventually(lambda: peers.drain("hook"), "a post")
     assert (posted["type"], posted["data"]["instance_id"], posted["data"]["reason"]) == (
         "gpufleet.node.failed",
         faulty.instance_id,
@@ -130,6 +166,8 @@ def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_
     nodes = json.loads(run(sys.executable, "-m", "gpufleet", "nodes", "--config", config_file, "-o", "json"))
     assert sorted(node["cloud"] for node in nodes) == sorted(CLOUDS * 3)
     assert [node["cloud"] for node in nodes if node["state"] == "failed"] == ["aws"]
+
+    pages_through_a_refusal(deployed, peers, life, inbox)
 
     functions = [each["FunctionName"] for each in deployed.client("lambda").list_functions()["Functions"]]
     [compactor] = (name for name in functions if "Compactor" in name)

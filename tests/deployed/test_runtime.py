@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.handlers.deployment import METRICS_NAMESPACE, QUEUE_VARIABLE
+from gpufleet.delivery.filter import EventFilter, sample_event
+from gpufleet.handlers.deployment import METRICS_NAMESPACE, QUEUE_VARIABLE, ROUTES_VARIABLE
 from gpufleet_sim.world import CANARY
 from tests.deployed.runtime_api import PYTHON, running, without_python_settings
 from tests.deployed.tools import run
@@ -78,12 +79,16 @@ def test_pruning_leaves_what_discovery_and_keyless_access_import(runnable, cloud
     )
 
 
-def test_the_notify_function_posts_an_event_to_the_address_in_its_secret(runnable, aws, webhook, tmp_path):
-    sync_twice(runnable, aws, "gcp", tmp_path / "sync.log")
-    [event] = (entry["Detail"] for entry in aws.delivered)
-    with running(runnable, "Notify", tmp_path / "log", AWS_ENDPOINT_URL=aws.endpoint) as invoke:
-        invoke({"Records": [{"body": json.dumps({"detail": event})}]})
-    assert webhook.events.pop() == event
+@pytest.mark.parametrize(
+    ("name", "target"), [("hook", "webhook"), ("chat", "apprise"), ("pager", "pagerduty")]
+)
+def test_a_notify_function_has_all_that_its_target_needs(runnable, aws, peers, tmp_path, name, target):
+    event = sample_event(EventFilter(), datetime.now(UTC)).model_dump(mode="json")
+    environment = {"AWS_ENDPOINT_URL": aws.endpoint, ROUTES_VARIABLE: json.dumps({name: {"queue": "its"}})}
+    with running(runnable, f"Notify{target}", tmp_path / "log", **environment) as invoke:
+        invoke({"Records": [{"eventSourceARN": "arn:its", "body": json.dumps({"detail": event})}]})
+    [posted] = peers.drain(name)
+    assert posted == event if target == "webhook" else "TEST" in str(posted)
     assert CANARY not in (tmp_path / "log").read_text()
 
 
