@@ -198,25 +198,22 @@ def test_a_silence_holds_alerts_back_from_people_only(site, world, nodes, peers,
     assert peers.actions("pager") == ["trigger", "resolve"]
 
 
-@pytest.mark.parametrize(("is_in_use", "expected"), [(True, [RAISED, RESOLVED]), (False, [])])
-def test_retention_spares_what_a_subscription_in_use_has_not_had(
-    site, world, nodes, peers, is_in_use, expected
-):
-    tables = site.settings["subscription"]
-    site.configure(retention="1d", subscription=tables if is_in_use else None)
+def test_retention_spares_only_what_a_subscription_in_use_has_not_had(site, world, nodes, peers, table):
+    in_use = site.settings["subscription"]
+    subscribe(site, left := table("left", events="alerts"))
+    site.events()
+    site.configure(retention="1d", subscription=in_use)
     peers.faults["hook"] = 503
     for change in (world.fail, world.recover):
         change(nodes[0])
         site.sync()
-    for size in range(21, 23):
-        world.resize(world.clusters[0], size)
-        site.sync(minutes=2 * DAY)
+    site.sync(minutes=3 * DAY)
+    site.sync(minutes=DAY)
     peers.faults.clear()
-    site.configure(subscription=tables)
-    site.events()
-    assert peers.names("hook") == expected
     site.events(minutes=DAY)
-    assert RAISED not in [event.name for event in site.fleet.events("30d")]
+    subscribe(site, left)
+    site.events()
+    assert (peers.names("hook"), peers.names("left")) == ([RAISED, RESOLVED], [])
 
 
 @pytest.mark.parametrize("ruined", ["cursors/*/*/*/hook.json", "silences.json", "heads/*/*/*.json"])
@@ -283,3 +280,9 @@ def test_a_test_event_reaches_every_target_with_no_bus(harness_for, peers, table
     assert list(peers.taken) == ["tried"] and "TEST" in str(peers.drain("tried"))
     peers.faults["tried"] = 403
     assert run(command) == 1 and "error: " in capsys.readouterr().err
+
+
+def test_the_printed_policy_covers_the_secrets_that_sync_reads(harness_for, capsys):
+    path = harness_for("aws", subscription=[{"name": "chat", "slack": "secret:gpufleet/slack"}]).path
+    assert run(["policy", "-c", str(path), "--cloud", "store"]) == 0
+    assert "secret:gpufleet/slack-??????" in capsys.readouterr().out

@@ -239,6 +239,7 @@ def test_every_alarm_tells_the_topic_and_has_a_runbook_line(stack):
         name = id.removeprefix("FleetAlarms")[:-8]
         for cloud in CLOUDS:
             name = name.replace(cloud.capitalize(), "<Cloud>")
+        name = re.sub("^Notify.+Failing", "Notify<Target>Failing", name)
         assert f"| `{re.sub('^Undelivered.+', 'Undelivered<Name>', name)}` |" in runbook
     assert stack.one("AWS::SNS::Subscription", "Alarms")["Endpoint"] == "oncall@example.com"
     statements = stack.one("AWS::SNS::TopicPolicy", "Alarms")["PolicyDocument"]["Statement"]

@@ -26,7 +26,7 @@ def policies(config: Config, sources: Sequence[Source]) -> dict[str, Printout]:
             role = f"arn:aws:iam::ACCOUNT:role/{config.deploy.role_name(cloud, 'REGION')}"
             notes.append(f"Deployed to an ACCOUNT and a REGION, it is read by {role}")
         found[cloud] = Printout(notes, cloud_named(cloud).policy(own))
-    if statements := _own_statements(config.store, config.bus, sources):
+    if statements := _own_statements(config, sources):
         document = json.dumps({"Version": "2012-10-17", "Statement": statements}, indent=2)
         found["store"] = Printout(["The store, bus and secrets, for syncing without the CDK stack"], document)
     return found
@@ -54,7 +54,8 @@ def _by_cloud(sources: Sequence[Source]) -> dict[str, list[Source]]:
     return {cloud: [source for source in sources if source.cloud == cloud] for cloud in clouds}
 
 
-def _own_statements(store: str, bus: str | None, sources: Sequence[Source]) -> list[dict[str, Any]]:
+def _own_statements(config: Config, sources: Sequence[Source]) -> list[dict[str, Any]]:
+    store, bus = config.store, config.bus
     grants: list[tuple[list[str], list[str]]] = []
     if store.startswith("s3://"):
         bucket, prefix = bucket_and_prefix(store)
@@ -67,6 +68,7 @@ def _own_statements(store: str, bus: str | None, sources: Sequence[Source]) -> l
         arn = bus if bus.startswith("arn:") else f"arn:aws:events:*:*:event-bus/{bus}"
         grants.append((["events:DescribeEventBus", "events:PutEvents"], [arn]))
     references = {source.credentials or "" for source in sources}
+    references |= {name for each in config.subscriptions if not bus for name in each.references}
     secrets = sorted(name.removeprefix("secret:") for name in references if name.startswith("secret:"))
     if secrets:
         arns = [

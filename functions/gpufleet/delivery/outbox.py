@@ -137,17 +137,7 @@ def set_aside(events: Sequence[Unsent]) -> dict[str, int]:
 
 
 def _as_open(event: Event) -> OpenAlert:
-    data = event.data
-    return OpenAlert(
-        alert_id=data.alert_id or event.id,
-        name=event.name,
-        subject=event.subject,
-        severity=data.severity,
-        raised_at=event.time,
-        clusters=data.clusters,
-        owners=data.owners,
-        incidents=data.incidents,
-    )
+    return OpenAlert.of(event.name, event.subject, event.time, event.data)
 
 
 def _as_raised(resolution: Event) -> Event:
