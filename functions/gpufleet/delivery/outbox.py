@@ -1,6 +1,6 @@
-"""Decides which of a scope's events a subscription is owed, and in which messages. Pure."""
+"""Decides which of a scope's events a subscription is owed, and in which messages and order. No I/O."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +12,9 @@ from gpufleet.store.cursors import Progress
 from gpufleet_schemas.events import RESOLUTIONS, TYPE_PREFIX, Event
 
 Message = list[Unsent]
+
+# So many events that were refused before are offered again in one sync.
+_MAX_REFUSALS = 20
 
 
 @dataclass
@@ -32,6 +35,10 @@ class Outbox:
         self._open = {alert.alert_id: alert for alert in self.head.health.alerts}
         self._alert_ids: dict[int, str] = {}
         self._raised_by: dict[str, int] = {}
+        self._queue = deque[Message]()
+        self._behind: dict[int, Unsent] = {}
+        """Resolutions that wait for their alerts, by the alert's number."""
+        self._seems_down, self._refusals = False, 0
 
     def fill(
         self,
@@ -84,25 +91,58 @@ class Outbox:
         if id in self._told or is_asked_for:
             self.owed[each.number] = each
 
-    def messages(self, *, is_chat: bool) -> list[Message]:
-        """In order, but those with alerts first. In chat, one sync's events are one message."""
+    def line_up(self, *, is_chat: bool) -> None:
+        """In order, but messages with alerts first. In chat, one sync's events are one message."""
         together = defaultdict[object, Message](list)
         for number, each in self.owed.items():
             is_repeated = self.repeats and each.event.name in RESOLUTIONS
             together["open" if is_repeated else each.change_set if is_chat else number].append(each)
-        return sorted(together.values(), key=lambda all: not any(e.number in self._alert_ids for e in all))
+        self._queue = deque(sorted(together.values(), key=self._has_no_alert))
 
-    def ready(self, message: Message) -> Message:
-        """Without any resolution whose alert has yet to be taken."""
-        numbers = {each.number for each in message}
-        alerts = (self._raised_by.get(self._alert_ids.get(each.number, "")) for each in message)
-        # Guard: a resolution never overtakes its alert.
-        return [
-            e for e, alert in zip(message, alerts, strict=True) if alert not in self.owed or alert in numbers
-        ]
+    def next_message(self) -> Message | None:
+        while self._queue:
+            message, ready = self._queue.popleft(), []
+            for each in message:
+                alert = self._raised_by.get(self._alert_ids.get(each.number, ""), 0)
+                # Guard: a resolution never overtakes its alert.
+                if alert in self.owed and alert < message[0].number:
+                    self._behind[alert] = each
+                else:
+                    ready.append(each)
+            if ready:
+                return ready
+        return None
+
+    def failed(self, message: Message, *, is_refused: bool) -> None:
+        """A target that is down gets a call or two, and everything in order once it is back.
+
+        After a message has failed before, the least tried go next. That tells a target that is down from one
+        that chokes on a message.
+        """
+        if is_refused and len(message) > 1:
+            self._queue.extendleft([each] for each in reversed(message))
+            return
+        is_first = not self._times_failed(message)
+        self.failures |= {each.number: self.failures.get(each.number, 0) + 1 for each in message}
+        self._refusals += is_refused and not is_first
+        is_down = not is_refused and (is_first or self._seems_down)
+        self._seems_down = not is_refused
+        # Guard: a refused event holds up no other.
+        if is_down or self._refusals >= _MAX_REFUSALS:
+            self._queue.clear()
+        self._queue = deque(sorted(self._queue, key=self._times_failed))
+
+    def _times_failed(self, message: Message) -> int:
+        return min(self.failures.get(each.number, 0) for each in message)
+
+    def _has_no_alert(self, message: Message) -> bool:
+        return not any(each.number in self._alert_ids for each in message)
 
     def taken(self, message: Message) -> int:
         """Returns how many of the events were no repeats."""
+        self._seems_down = False
+        if freed := [self._behind.pop(each.number) for each in message if each.number in self._behind]:
+            self._queue.extendleft([each] for each in reversed(freed))
         for each in message:
             del self.owed[each.number]
             id = self._alert_ids.get(each.number)

@@ -7,7 +7,6 @@ Guarantee 10: a subscription of the same name with another filter or target has 
 
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -165,40 +164,26 @@ class Subscriber:
         return replace(outbox.progress(), claimed_until=until, claim=claim)
 
     def _send_all(self, cursor: _Cursor, outbox: Outbox) -> tuple[int, str | None]:
-        """How many events were taken, and why any was not.
-
-        A target that is down gets a call or two, and everything in order once it is back. If a message fails
-        again, the least tried go next, which tells a target that is down from one that chokes on a message.
-        """
-        queue, sent, problem = deque(outbox.messages(is_chat=self.target.is_chat)), 0, self._why_resting()
-        saved_at, is_stopped, has_just_failed = time.monotonic(), bool(problem), False
-
-        def failures(message: Message) -> int:
-            return min(outbox.failures.get(each.number, 0) for each in message)
+        """How many events were taken, and why any was not."""
+        sent, problem, saved_at = 0, None, time.monotonic()
 
         def save(*, is_claimed: bool) -> None:
             if not cursor.save(self._progress(outbox, is_claimed=is_claimed), self._now()):
                 raise StoreError("another sync took its cursor over, so some events may arrive twice")
 
+        outbox.line_up(is_chat=self.target.is_chat)
         with deadline(remaining() * _SENDING_SHARE):
-            while queue and remaining() and not is_stopped:
+            while remaining() and not self._why_resting() and (message := outbox.next_message()):
                 if time.monotonic() - saved_at > _SAVE_SECONDS:
                     save(is_claimed=True)
                     saved_at = time.monotonic()
-                if not (message := outbox.ready(queue.popleft())):
-                    continue
-                if not (error := self._send(message)):
-                    sent, has_just_failed = sent + outbox.taken(message), False
-                elif len(message) > 1 and not error.retryable:
-                    queue.extendleft([each] for each in reversed(message))
+                if error := self._send(message):
+                    problem = str(error) + ("" if error.retryable else _ADVICE)
+                    outbox.failed(message, is_refused=not error.retryable)
                 else:
-                    problem, is_new = str(error) + ("" if error.retryable else _ADVICE), not failures(message)
-                    outbox.failures |= {e.number: outbox.failures.get(e.number, 0) + 1 for e in message}
-                    # Guard: a refused event holds up no other.
-                    is_stopped = (error.retryable if is_new else has_just_failed) or bool(self._why_resting())
-                    queue, has_just_failed = deque(sorted(queue, key=failures)), True
+                    sent += outbox.taken(message)
         save(is_claimed=False)
-        return sent, problem or ("the deadline passed" if outbox.owed else None)
+        return sent, (problem or self._why_resting() or "the deadline passed") if outbox.owed else None
 
     def _send(self, message: Message) -> DeliveryError | None:
         began = time.monotonic()
