@@ -168,9 +168,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Inbox() as pager, Inbox() as chat:
         expected, found = calculate(trace, polls), replay(trace, polls, Path(folder), pager, chat)
     pages, weeks = sum(body["event_action"] == "trigger" for body in pager.bodies), polls / POLLS_A_DAY / 7
-    print(
-        f"{pages} pages ({pages / weeks:.2f} a week), {len(chat.bodies)} chat messages ({len(chat.bodies) / weeks:.1f} a week).\n"
-    )
+    for what, number in (("pages", pages), ("chat messages", len(chat.bodies))):
+        print(f"{number} {what}, {number / weeks:.2f} a week.")
     print("\n| Figure | gpufleet | Separate calculation |\n|---|---|---|")
     for name, value in expected.items():
         print(f"| `{name}` | {found[name]:,.8g} | {value:,.8g} |")
