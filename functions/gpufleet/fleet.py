@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from hashlib import sha256
@@ -19,9 +19,11 @@ from gpufleet.inventory import listing
 from gpufleet.inventory.alerts import AlertRow, read_alerts
 from gpufleet.inventory.event_log import EventLog
 from gpufleet.inventory.filters import Choice, Filter, FilterArguments
+from gpufleet.inventory.known_names import KnownNames
 from gpufleet.inventory.status import Status, read_status
 from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import PackedCluster
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
@@ -261,6 +263,10 @@ class Fleet:
         from gpufleet.repair import repair
 
         return repair(self.ledger, self.config, self.now(), apply=apply)
+
+    def known_names(self, live: Sequence[PackedCluster] = ()) -> KnownNames:
+        """For telling a mistyped filter from one that matches nothing just now."""
+        return KnownNames(self.ledger, self.sql, live)
 
     def history(self) -> "History":
         from gpufleet.history.queries import History

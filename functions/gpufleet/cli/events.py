@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpufleet.cli import options
-from gpufleet.cli.output import Format, as_json, peek, print_csv, print_table, say
+from gpufleet.cli.output import Format, as_json, asked_columns, asked_layout, peek, print_rows, say
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,18 +21,9 @@ commands = typer.Typer()
 
 _POLL_SECONDS = 2
 _BRIEF = ("time", "severity", "event", "cloud", "summary")
-_ENVELOPE = ("time", "event", "id", "source", "sequence", "subject")
-_DATA = (
-    "severity",
-    "cause",
-    "summary",
-    "cloud",
-    "cluster_name",
-    "group",
-    "owner",
-    "instance_id",
-    "alert_id",
-    "changes",
+_COLUMNS = (
+    *("time", "event", "id", "source", "sequence", "subject", "severity", "cause", "summary", "cloud"),
+    *("cluster_name", "group", "owner", "instance_id", "alert_id", "changes"),
 )
 
 
@@ -50,7 +41,7 @@ def events(
     since: options.Since = None,
     until: options.Until = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing events as they come.")
+        bool, typer.Option("--follow", "-f", help="Print events as they come, from now or from --since.")
     ] = False,
     event: Annotated[
         list[str] | None,
@@ -69,9 +60,13 @@ def events(
     config: options.ConfigFile = None,
 ) -> None:
     """Print events, oldest first. With -o json, as CloudEvents in JSON Lines."""
+    from gpufleet.support.times import parse_window
+
     if follow and until:
         raise UsageError("--follow has no end; leave out --until")
-    fleet = options.load(config)
+    # What follows may well be started before the first sync.
+    is_early = send_test or (follow and not options.load(config).ledger.exists())
+    fleet = options.load(config) if is_early else options.load_store(config, filters)
     keys: dict[str, Any] = {"events": event or (), "min_severity": min_severity}
     if send_test:
         keys |= {f"{name}s": filters.get(name) or () for name in ("cloud", "cluster", "owner")}
@@ -80,26 +75,37 @@ def events(
         print_events([fleet.send_test_event(matching, subscription)], output)
         return
     log = fleet.event_log(since, until, **filters)
+    if follow and since is None:
+        log.skip()
     with options.streamed(log.stream(matching)) as stream:
         first, found = peek(stream)
         print_events(found, output)
-    if first is None and not follow and output is Format.table:
-        say("No events.")
+    if follow and output is Format.table:
+        say(f"Waiting for events in {fleet.config.store}{', which has never been synced' * is_early}...")
+    elif first is None and output is Format.table:
+        given = {**filters, "event": event, "min_severity": min_severity, "subscription": subscription}
+        window = options.in_words(*parse_window(since, until, fleet.now()))
+        say(options.none_found("events", given, window) + options.doubt_about(fleet, filters))
+    has_header = first is not None or output is Format.csv
     while follow:
         sys.stdout.flush()
         time.sleep(_POLL_SECONDS)
-        print_events(log.stream(matching), output, header=False)
+        first, found = peek(log.stream(matching))
+        print_events(found, output, header=not has_header)
+        has_header |= first is not None
 
 
 def print_events(events: Iterable["Event"], output: Format, header: bool = True) -> None:
-    if output is Format.json:
+    if output is Format.json and not asked_layout().columns:
         sys.stdout.writelines(f"{as_json(event)}\n" for event in events)
         return
-    rows = (vars(event.data) | vars(event) | {"event": event.name} for event in events)
-    if output is Format.csv:
-        print_csv(rows, _ENVELOPE + _DATA, header)
+    fields = (vars(event.data) | vars(event) | {"event": event.name} for event in events)
+    rows = ({column: each[column] for column in _COLUMNS} for each in fields)
+    if output is Format.json:
+        picked = asked_columns(_COLUMNS)
+        sys.stdout.writelines(f"{as_json({column: row[column] for column in picked})}\n" for row in rows)
     else:
-        print_table(rows, _BRIEF, header)
+        print_rows(rows, output, _COLUMNS, _BRIEF, spare=["cloud"], nothing="", header=header)
 
 
 def _event_filter(fleet: "Fleet", subscription: str | None, keys: dict[str, Any]) -> "EventFilter":

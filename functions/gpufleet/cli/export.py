@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpufleet.cli import options
-from gpufleet.cli.output import as_json
+from gpufleet.cli.output import as_json, say
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,13 +30,16 @@ _RUNNING = ["provisioning", "ready", "maintenance", "failed", "unknown"]
 def prometheus(
     filters: "FilterArguments",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The exporter's port; 9400 is DCGM's.")] = 9400,
+    cpu_nodes: Annotated[
+        bool, typer.Option("--cpu-nodes", help="Also nodes with no GPU, for an exporter that they all run.")
+    ] = False,
     file: File = None,
     config: options.ConfigFile = None,
 ) -> None:
-    """Prometheus file service discovery, of nodes that are not stopped or terminating."""
+    """Prometheus file service discovery, of GPU nodes that are not stopped or terminating."""
     from gpufleet.inventory.exports import prometheus_targets
 
-    _export(lambda nodes: prometheus_targets(nodes, port), filters, file, config)
+    _export(lambda nodes: prometheus_targets(nodes, port), filters, file, config, cpu_nodes)
 
 
 @commands.command(epilog=options.examples("export ansible --state ready --file inventory.json"))
@@ -61,14 +64,25 @@ def _export(
     filters: "FilterArguments",
     file: Path | None,
     config: Path | None,
+    cpu_nodes: bool = True,
 ) -> None:
-    filters["state"] = filters["state"] or _RUNNING
-    fleet = options.load_store(config, filters)
+    from gpufleet.inventory.exports import address_of
+
+    def text_of(nodes: list["NodeRow"]) -> str:
+        nodes = [node for node in nodes if cpu_nodes or node.gpu_count != 0]
+        if not any(map(address_of, nodes)):
+            what = f"{'' if filters['state'] else 'running '}{'' if cpu_nodes else 'GPU '}nodes"
+            say(f"warning: {options.none_found(what, filters, 'have an address')}")
+        return as_json(render(nodes), indent=2)
+
+    # A typo must not empty a file that another program watches.
+    fleet = options.load_store(config, filters, strict=file is not None)
+    wanted = filters | {"state": filters["state"] or _RUNNING}
     if file is None:
-        with options.answer_to(lambda: fleet.nodes(**filters)) as nodes:
-            return print(as_json(render(nodes), indent=2))
+        with options.answer_to(lambda: fleet.nodes(**wanted)) as nodes:
+            return print(text_of(nodes))
     # Damage ends the command here, so a file is never replaced by a partial one.
-    text = as_json(render(fleet.nodes(**filters)), indent=2)
+    text = text_of(fleet.nodes(**wanted))
     draft = file.with_name(f".{file.name}.tmp")
     try:
         draft.write_text(f"{text}\n", encoding="utf-8")

@@ -1,16 +1,35 @@
 """`diff`, `find`, `report`, `sql` and `compact`."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpufleet.cli.options import ConfigFile, Output, Since, Until, answer_to, examples, load, streamed
+from gpufleet.cli.options import (
+    ConfigFile,
+    Output,
+    Since,
+    Until,
+    answer_to,
+    doubt_about,
+    examples,
+    in_words,
+    load_store,
+    streamed,
+)
 from gpufleet.cli.output import Format, print_rows, say
 from gpufleet.errors import UsageError
 
 commands = typer.Typer()
+
+_SPARE_OF_A_LIFE = "id matches owner group cloud event hostname private_ip"
+_SPARE_IN_REPORTS = {
+    "incidents": "incident_id node_id replacement_instance_id cloud kind closed_at repair_minutes",
+    "repeat-offenders": "cloud physical_host_id machines last_opened_at",
+    "upcoming": "cloud gpu_model group",
+}
 
 
 @commands.command(epilog=examples("diff '2027-01-02 03:00' '2027-01-02 03:30'", "diff 1d now -o json"))
@@ -21,21 +40,32 @@ def diff(
     config: ConfigFile = None,
 ) -> None:
     """Compare the fleet at two times."""
-    with answer_to(lambda: load(config).diff(before, after)) as rows:
+    from gpufleet.support.times import parse_window
+
+    fleet = load_store(config)
+    with answer_to(lambda: fleet.diff(before, after)) as rows:
+        nothing = ""
         if output is Format.table:
             rows = [row | {"changes": _in_brief(row["changes"])} for row in rows]
-        print_rows(rows, output, brief=("change", "record_type", "cloud", "cluster_name", "name", "changes"))
+        if output is Format.table and not rows:
+            window = in_words(*parse_window(before, after, fleet.now()))
+            nothing = f"No difference {window}.{doubt_about(fleet, {})}"
+        brief = ("change", "record_type", "cloud", "cluster_name", "name", "changes")
+        print_rows(rows, output, brief=brief, spare=("cloud", "record_type"), nothing=nothing)
 
 
 @commands.command(epilog=examples("find 10.0.4.17", "find i-0123456789abcdef0 -o json"))
 def find(
-    text: Annotated[str, typer.Argument(help="An id, instance id, hostname or IP that a node has had.")],
+    text: Annotated[
+        str, typer.Argument(help="An id, name, instance id, IP, or a hostname as Slurm or Kubernetes has it.")
+    ],
     output: Output = Format.table,
     config: ConfigFile = None,
 ) -> None:
     """Show the life of each node that ever had this id, hostname or IP."""
-    with answer_to(lambda: load(config).find(text)) as rows:
-        print_rows(rows, output)
+    with answer_to(lambda: load_store(config).find(text)) as rows:
+        nothing = f"No node has had the id, name, instance id, hostname or IP {text!r}."
+        print_rows(rows, output, spare=_SPARE_OF_A_LIFE.split(), nothing=nothing)
 
 
 @commands.command(
@@ -66,10 +96,10 @@ def report(
     config: ConfigFile = None,
 ) -> None:
     """Figures over a window of time, each with the share of it that was observed."""
-    from gpufleet.history.queries import REPORTS
+    from gpufleet.history.reports import REPORTS, report_name
     from gpufleet.support.times import parse_window
 
-    fleet = load(config)
+    fleet = load_store(config)
     if html:
         with answer_to(lambda: fleet.html_report(since, until)) as page:
             try:
@@ -80,11 +110,17 @@ def report(
         return
     if name is None:
         raise UsageError(f"name a report ({', '.join(REPORTS)}), or give --html FILE")
-    with answer_to(lambda: fleet.report(name, since, until, by)) as rows:
+    name = report_name(name)
+    with answer_to(partial(fleet.report, name, since, until, by)) as rows:
+        nothing = f"Nothing is due from {since or 'now'} until {until or '30 days later'}."
         if output is Format.table and name != "upcoming":
-            start, end = parse_window(since, until, fleet.now())
-            say(f"{name}, {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC")
-        print_rows(rows, output, [*(by or ()), *REPORTS.get(name, ())])
+            window = in_words(*parse_window(since, until, fleet.now()))
+            nothing = f"The {name} report has no rows {window}."
+            if rows:
+                say(f"{name}, {window.removeprefix('from ')}")
+        nothing += doubt_about(fleet, {}) if output is Format.table and not rows else ""
+        spare = [column for column in _SPARE_IN_REPORTS.get(name, "").split() if column not in (by or ())]
+        print_rows(rows, output, [*(by or ()), *REPORTS[name]], spare=spare, nothing=nothing)
 
 
 @commands.command(epilog=examples('sql "SELECT gpu_model, sum(gpu_count) FROM nodes GROUP BY 1"'))
@@ -94,8 +130,8 @@ def sql(
     config: ConfigFile = None,
 ) -> None:
     """Query the history tables."""
-    with closing(load(config).history().stream_sql(query)) as stream, streamed(stream) as rows:
-        print_rows(rows, output)
+    with closing(load_store(config).history().stream_sql(query)) as stream, streamed(stream) as rows:
+        print_rows(rows, output, nothing="The query gave no rows.")
 
 
 @commands.command(epilog=examples("compact", "compact --rebuild"))
@@ -106,7 +142,7 @@ def compact(
     config: ConfigFile = None,
 ) -> None:
     """Update the history tables and clean an S3 store that has no deployed compactor."""
-    with answer_to(lambda: load(config).compact(rebuild=rebuild)) as done:
+    with answer_to(lambda: load_store(config).compact(rebuild=rebuild)) as done:
         say(f"The tables are {done.outcome}: {done.written:,} objects written, {done.deleted:,} deleted.")
 
 

@@ -1,7 +1,9 @@
 """The options that commands share."""
 
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from functools import update_wrapper
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from gpufleet.cli.output import Format, Layout, laid_out
+from gpufleet.cli.output import Format, Layout, laid_out, say
 from gpufleet.errors import PartialAnswerError, UsageError
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ Output = Annotated[
 ]
 Since = Annotated[
     str | None,
-    typer.Option(metavar="TIME", help="2027-01-02, '2027-01-02 03:12' (UTC) or 7d. Default: 30 days back."),
+    typer.Option(metavar="TIME", help="03:12, '2027-01-02 03:12' (UTC) or 7d. Default: 30 days back."),
 ]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="The end, which is left out. Default: now.")]
 _FILTERS = {
@@ -70,8 +72,13 @@ def load(config: Path | None) -> "Fleet":
     return Fleet.load(config)
 
 
-def load_store(config: Path | None, filters: "FilterArguments | None" = None) -> "Fleet":
-    """For a command that asks the store. The wrong folder or a typo would give an empty, healthy answer."""
+def load_store(
+    config: Path | None, filters: "FilterArguments | None" = None, strict: bool = False
+) -> "Fleet":
+    """For a command that asks the store. The wrong folder or a typo would give an empty, healthy answer.
+
+    A cluster, group or owner that the store has never held is refused. So is any other value, if `strict`.
+    """
     fleet = load(config)
     if not fleet.ledger.exists():
         where = f"of {fleet.path}" if fleet.path else "(there is no gpufleet.toml here)"
@@ -79,7 +86,36 @@ def load_store(config: Path | None, filters: "FilterArguments | None" = None) ->
             f"nothing has been synced to the store {fleet.config.store} {where}. "
             "Run `gpufleet sync`, name another config with --config, or try `gpufleet demo`."
         )
+    for filter, problem in fleet.known_names().unknown_in(filters or {}):
+        if strict or filter in ("cluster", "group", "owner"):
+            raise UsageError(problem)
+        say(f"warning: {problem}")
     return fleet
+
+
+def none_found(what: str, given: Mapping[str, Any], when: str = "") -> str:
+    """Says what was looked for. `given` are the values of filters and other options, by their names."""
+    words = []
+    for name, values in given.items():
+        if isinstance(values, Mapping):
+            values = [f"{key}={value}" for key, value in values.items()]
+        for value in [values] if isinstance(values, str) else values or ():
+            words.append(f"--{name.replace('_', '-')} {shlex.quote(value)}")
+    return " ".join(filter(None, ["No", what, "with" * bool(words), *words, when])) + "."
+
+
+def doubt_about(fleet: "Fleet", filters: "FilterArguments") -> str:
+    """A sentence to follow `none_found`, if what was not found may only be unread."""
+    from gpufleet.inventory.filters import Filter
+    from gpufleet.inventory.listing import stale_scopes
+
+    stale = stale_scopes(fleet.ledger, fleet.now(), Filter.of(filters))
+    which = f"{stale[0]} is" if len(stale) == 1 else f"{len(stale):,} scopes are"
+    return f" But {which} stale; see `gpufleet status`." if stale else ""
+
+
+def in_words(start: datetime, end: datetime) -> str:
+    return f"from {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC"
 
 
 @contextmanager

@@ -114,6 +114,10 @@ def asked_layout() -> Layout:
     return _layout.get()
 
 
+def asked_columns(columns: Sequence[str]) -> list[str]:
+    return [_column(word, columns) for word in asked_layout().columns]
+
+
 def print_rows(
     rows: Iterable[ValuesByColumn],
     format: Format,
@@ -131,7 +135,7 @@ def print_rows(
     """
     first, rows = peek(rows)
     columns = columns if first is None else list(first)
-    picked = [_column(word, columns) for word in asked_layout().columns if columns]
+    picked = asked_columns(columns) if columns and (first is not None or format is not Format.table) else []
     if format is Format.json:
         rows = ({column: row[column] for column in picked} for row in rows) if picked else rows
         starts = chain(["[\n"], repeat(",\n"))

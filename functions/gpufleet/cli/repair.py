@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.cli.options import ConfigFile, Output, examples, load
-from gpufleet.cli.output import Format, print_rows, printable, say
+from gpufleet.cli.options import ConfigFile, Output, examples, load_store
+from gpufleet.cli.output import Format, print_rows, print_text, printable, say
 
 commands = typer.Typer()
 
@@ -17,12 +17,12 @@ def repair(
     config: ConfigFile = None,
 ) -> None:
     """Verify the store, and say what mends it and what is lost."""
-    faults = load(config).repair(apply)
+    faults = load_store(config).repair(apply)
     if output is Format.table:
         for fault in faults:
             remedy = f"{'mended' if fault.mended else 'remedy'}: {fault.remedy}"
             lines = (f"{fault.subject}: {fault.problem}", f"  {remedy}", f"  lost: {fault.lost}")
-            print(*map(printable, lines), sep="\n")
+            print_text("\n".join(map(printable, lines)))
     else:
         print_rows(
             [vars(fault) for fault in faults], output, ("subject", "problem", "remedy", "lost", "mended")

@@ -1,6 +1,6 @@
 """Fits tables and sentences to a terminal, and colours them. Only a terminal loads this module.
 
-A table that is too wide first loses its spare columns, and then the middles of its longest names, as far as
+A table that is too wide first loses its spare columns, and then parts of its longest names, as far as
 they stay distinct. Prose wraps in its own column, or below its row. What still does not fit is printed
 as one field on each line.
 """
@@ -17,18 +17,21 @@ from typing import Any
 import typer
 from rich.cells import cell_len, chop_cells, set_cell_size
 
+from gpufleet.cli.shorten import ShortNames
+
 _GAP = "  "
 _INDENT = "    "
 _PROSE = ("summary", "reason", "state_reason", "last_reason", "changes", "what")
-_NARROWEST_PROSE = 36
+_PROSE_WIDTHS = 36, 56
+"""Prose needs the first beside other columns, and up to the second if it is long."""
 _SHORTEST_NAME = 20
 """An EC2 instance id, an IPv4 address and a time are never shortened."""
-_COMFORTABLE_NAME = 28
+_COMFORTABLE_NAME = 24
 _SHORTEST_ID = 40
-"""Nor is a UUID, which may have to be typed."""
-_HEAD_SHARES = (0.5, 0.25, 0.75, 0.1, 0.9)
+"""Nor is a UUID or a scope of usual length, which may have to be typed."""
 _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC|-")
 _WORD = re.compile(r" *(?:`[^`]*`|[^ ])+")
+_SHORT = re.compile(r"(.+)/(?!\1$)")
 _COLOURED = ("state", "severity", "outcome", "result")
 _STYLES: dict[str, dict[str, Any]] = {
     "heading": {"bold": True},
@@ -56,10 +59,10 @@ def fitted(
     room = _terminal_width()
     every = [_Column(name, texts, name in numeric) for name, texts in cells.items()]
     columns, left_out = _without_spare(every, spare, room)
-    prose = [column for column in columns if column.is_prose and len(columns) > 1]
-    fixed = [column for column in columns if column not in prose] or [prose.pop(0)]
-    beside = prose[0] if len(prose) == 1 and _fits_beside(fixed, prose[0], room) else None
-    if not _shrink(fixed, room - (len(_GAP) + min(beside.width, _NARROWEST_PROSE) if beside else 0)):
+    prose = [column for column in columns if column.is_prose]
+    fixed = [column for column in columns if column not in prose]
+    beside = prose[0] if len(prose) == 1 and _fit(columns, room) else None
+    if not (fixed or beside) or not _shrink(fixed, room - (beside.comfortable + len(_GAP) if beside else 0)):
         return list(_stacked(every, room)), []
     if beside:
         beside.width = min(beside.width, room - _span([column.width for column in fixed]) - len(_GAP))
@@ -77,72 +80,66 @@ class _Column:
         self.is_prose = name in _PROSE and not self.is_blank
         self.distinct = set(self.cells)
         self.title_width = max(map(cell_len, self.title.split() or [""]))
-        self.width = max(self.title_width, *map(cell_len, self.distinct))
+        self.width = self.whole = max(self.title_width, *map(cell_len, self.distinct))
         """A title may take several lines, unless there is room to spare."""
 
     @cached_property
     def least(self) -> int:
         """The narrowest that it can be with no cell that could be taken for another."""
-        is_id = self.name in ("id", "scope") or self.name.endswith("_id")
-        start = max(_SHORTEST_ID if is_id else _SHORTEST_NAME, self.title_width)
-        if self.is_numeric or start >= self.width:
-            return self.width
-        return start + bisect_left(range(start, self.width), True, key=lambda w: bool(self._shortened(w)))
+        is_typed = self.name.rpartition("_")[2] == "id" and self.whole <= _SHORTEST_ID
+        start = max(_SHORTEST_ID if is_typed or self.name == "scope" else _SHORTEST_NAME, self.title_width)
+        if self.is_numeric or start >= self.whole:
+            return self.whole
+        return start + bisect_left(range(start, self.whole), True, key=lambda w: bool(self._short.within(w)))
 
-    @cached_property
+    @property
     def comfortable(self) -> int:
-        return max(self.least, min(self.width, _COMFORTABLE_NAME))
+        if self.is_prose:
+            return min(self.whole, max(_PROSE_WIDTHS[0], self.whole // 2), _PROSE_WIDTHS[1])
+        return max(self.least, min(self.whole, _COMFORTABLE_NAME))
+
+    def shorten(self) -> None:
+        """Make the cells fit `width`, and give back what they then do not need."""
+        if self.width < self.whole:
+            short = self._short.within(self.width) or self._short.within(self.least) or {}
+            self.cells = [short[cell] for cell in self.cells]
+            self.width = max(self.title_width, *map(cell_len, short.values()))
 
     def lines(self) -> list[list[str]]:
         """Each row's text, in as many lines as it takes."""
-        if self.is_prose:
-            return [_folded(cell, self.width) for cell in self.cells]
-        short = self._shortened(self.width) or {}
-        return [[short.get(cell, cell)] for cell in self.cells]
+        return [_folded(cell, self.width) if self.is_prose else [cell] for cell in self.cells]
 
     def padded(self, text: str, style: str = "") -> str:
         if self.name in _COLOURED:
             style = style or text.partition(",")[0]
-        elif self.name == "stale" and text == "yes":
-            style = "stale"
+        elif (self.name, text) == ("stale", "yes") or (self.name.endswith("_ready") and _SHORT.match(text)):
+            style = "warning"
         space, text = " " * (self.width - cell_len(text)), _styled(text, style)
         return space + text if self.is_numeric else text + space
 
-    def _shortened(self, width: int) -> dict[str, str] | None:
-        """Each cell at this width, if what is left of each matches no other."""
-        mark = "…" if _encodable("…") == "…" else "*"
-        for share in _HEAD_SHARES:
-            head = int((width - 1) * share)
-            ends = {
-                cell: set_cell_size(cell, head) + mark + set_cell_size(cell[::-1], width - 1 - head)[::-1]
-                for cell in self.distinct
-                if cell_len(cell) >= width - 1
-            }
-            if len(set(ends.values())) == len(ends):
-                return {cell: ends[cell] if cell_len(cell) > width else cell for cell in self.distinct}
-        return None
+    @cached_property
+    def _short(self) -> ShortNames:
+        return ShortNames(self.distinct, "…" if _encodable("…") == "…" else "*")
 
 
 def _without_spare(every: list[_Column], spare: Sequence[str], room: int) -> tuple[list[_Column], list[str]]:
-    def is_too_wide(columns: list[_Column]) -> bool:
-        widths = [column.comfortable for column in columns if not column.is_prose]
-        # Prose that only a few rows have is better below them than in place of other columns.
-        widths += [min(c.width, _NARROWEST_PROSE) for c in columns if c.is_prose and "-" not in c.distinct]
-        return _span(widths) > room
-
-    columns, left_out = every, []
-    if is_too_wide(columns):
-        blank = [c for c in columns if c.is_blank and (c.name in (*spare, *_PROSE) or c.name == "stale")]
-        columns = [column for column in columns if column not in blank] or columns
-    for name in spare:
-        if is_too_wide(columns) and any(column.name == name for column in columns):
-            columns = [column for column in columns if column.name != name]
-            left_out.append(name)
-    return columns, left_out
+    """Also the names of those that were left out although they had something to say."""
+    if _span([column.whole for column in every]) <= room:
+        return every, []
+    columns = [c for c in every if not (c.is_blank and c.name in (*spare, *_PROSE, "stale"))] or every
+    # Prose is worth other columns only if every row has some, and if it then fits beside them.
+    counted = [c for c in columns if not (c.is_prose and "-" in c.distinct)]
+    if not _fit([c for c in counted if c.name not in spare], room):
+        counted = [c for c in columns if not c.is_prose]
+    left_out = [name for name in spare if any(column.name == name for column in columns)]
+    for name in left_out[::-1]:
+        if _fit([c for c in counted if c.name == name or c.name not in left_out], room):
+            left_out.remove(name)
+    return [column for column in columns if column.name not in left_out], left_out
 
 
-def _fits_beside(fixed: list[_Column], prose: _Column, room: int) -> bool:
-    return _span([*(column.comfortable for column in fixed), min(prose.width, _NARROWEST_PROSE)]) <= room
+def _fit(columns: Sequence[_Column], room: int) -> bool:
+    return _span([column.comfortable for column in columns]) <= room
 
 
 def _shrink(columns: list[_Column], room: int) -> bool:
@@ -151,6 +148,8 @@ def _shrink(columns: list[_Column], room: int) -> bool:
         return False
     while _span([column.width for column in columns]) > room:
         max((c for c in columns if c.width > c.least), key=lambda column: column.width).width -= 1
+    for column in columns:
+        column.shorten()
     titled = [max(column.width, cell_len(column.title)) for column in columns]
     if _span(titled) <= room:
         for column, width in zip(columns, titled, strict=True):

@@ -21,6 +21,13 @@ class DeclaredGroup(ConfigModel):
     """Tells apart clusters of one name."""
     desired_nodes: int = Field(ge=0)
 
+    def is_for(self, cluster: Cluster, group: str) -> bool:
+        return (
+            self.cluster in (cluster.name, cluster.id, cluster.native_id)
+            and self.name == group
+            and (self.cloud or cluster.cloud).lower() == cluster.cloud
+        )
+
 
 class Settings(ConfigModel):
     interval: Duration = timedelta(minutes=5)
@@ -57,14 +64,7 @@ class Settings(ConfigModel):
         return max(self.interval, min(_IDLE_FACTOR * self.interval, _IDLE_LIMIT))
 
     def declared_size(self, cluster: Cluster, group: Group) -> int | None:
-        for declared in self.groups:
-            if (
-                declared.cluster in (cluster.name, cluster.id, cluster.native_id)
-                and declared.name == group.name
-                and (declared.cloud or cluster.cloud).lower() == cluster.cloud
-            ):
-                return declared.desired_nodes
-        return None
+        return next((each.desired_nodes for each in self.groups if each.is_for(cluster, group.name)), None)
 
     def owner_in(self, labels: dict[str, str]) -> str | None:
         if not labels:

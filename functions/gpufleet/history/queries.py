@@ -1,5 +1,6 @@
 """Questions about the past. Answers include the latest sync, and need only read access to the store."""
 
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
@@ -32,9 +33,14 @@ __all__ = ["REPORTS", "History"]
 R = TypeVar("R")
 Rows = list[dict[str, Any]]
 
+_CLOCKS_DIFFER_BY = timedelta(minutes=1)
 _LATEST = datetime.max.replace(tzinfo=UTC) - DEFAULT_WINDOW
-_NAMES_OF_A_NODE = ("id", "alias_id", "name", "instance_id", "hostname", "private_ip")
-_IS_MATCH = " OR ".join(f"{column} = $1" for column in _NAMES_OF_A_NODE)
+_WITH_DOMAIN = re.compile(r"([A-Za-z][\w-]*)\.[\w.-]+")
+# The names of `model.names.names_of`.
+_IS_MATCH = """(lower($1) IN (lower(id), lower(alias_id), lower(name), lower(instance_id), lower(private_ip),
+        lower(hostname), lower(split_part(hostname, '.', 1)))
+    OR starts_with(instance_id, 'i-')
+        AND lower($1) IN ('hyperpod-' || instance_id, 'ip-' || replace(private_ip, '.', '-')))"""
 _LIFE = f"""
     SELECT min(changed_at) AS valid_from, nullif(max(valid_to), {{end}}) AS valid_to, event, cloud,
         cluster_name, "group", name, state, state_reason, instance_id, hostname, private_ip, owner, id,
@@ -63,6 +69,10 @@ class History:
     def at(self, time: When) -> list[tuple[PackedCluster, bool]]:
         """Each cluster as last known at a time, and whether it was stale then."""
         moment = parse_time(time, self._now)
+        if moment - _CLOCKS_DIFFER_BY > self._horizon:
+            raise UsageError(
+                f"{moment:%Y-%m-%d %H:%M} UTC is in the future; it is now {self._now:%Y-%m-%d %H:%M} UTC"
+            )
         found = [
             (head, id, held) for head, snapshot in self._snapshots(moment) for id, held in snapshot.items()
         ]
@@ -88,7 +98,13 @@ class History:
             raise UsageError("give a node's id, name, instance id, hostname or IP address to find")
         last_day = max(self._horizon.date(), self._state[0].last_day or self._horizon.date())
         sql = _LIFE.format(end=timestamp(midnight(last_day + DAY)))
-        return self._checked(self._rows(sql, [encodable(text.strip())]))
+        rows = self._rows(sql, [encodable(text.strip())])
+        if not rows and (host := _WITH_DOMAIN.fullmatch(text.strip())):
+            # Some clouds give a hostname without its domain. One with another domain is another machine.
+            rows = self._rows(sql, [host[1]])
+            found = {row["id"] for row in rows if row["matches"] and "." not in (row["hostname"] or "")}
+            rows = [row for row in rows if row["id"] in found]
+        return self._checked(rows)
 
     def report(
         self, name: str, since: When | None = None, until: When | None = None, by: Iterable[str] | str = ()
@@ -99,7 +115,7 @@ class History:
         if until is None and not is_ahead:
             end = max(end, self._horizon) + timedelta(milliseconds=1)  # A sync at this very moment counts.
         query = report_query(name, Window(start, end, self._horizon), by or (), self._settings.rates)
-        rows = self._rows(query.sql, query.parameters, start.date(), end.date())
+        rows = self._rows(query.for_duckdb, query.parameters, start.date(), end.date())
         return self._checked([dict(zip(query.columns, row.values(), strict=True)) for row in rows])
 
     def sql(self, query: str, first: date = date.min, last: date = date.max) -> Rows:

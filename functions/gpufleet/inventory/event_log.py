@@ -11,9 +11,10 @@ from typing import NamedTuple, cast
 
 from gpufleet.delivery.filter import EventFilter
 from gpufleet.errors import PartialAnswerError, StoreError
-from gpufleet.inventory.filters import Filter, Patterns
+from gpufleet.inventory.filters import Filter
 from gpufleet.model.change_set import ChangeSet, PackedEvent
 from gpufleet.model.head import Head
+from gpufleet.model.names import Patterns
 from gpufleet.model.snapshot import nodes_by_id
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.damage import Damage
@@ -37,6 +38,11 @@ class EventLog:
         except PartialAnswerError as error:
             raise PartialAnswerError(error.damaged, found) from None
         return found
+
+    def skip(self) -> None:
+        """Count all that is committed as read. A sync under way is not lost, as it would be by its time."""
+        heads = self._ledger.sound_heads(Damage(), self._wanted.allows_cloud)
+        self._read_through |= {head.scope: head.chain.sequence for head in heads}
 
     def stream(self, matching: EventFilter | None = None) -> Generator[Event, None, None]:
         """One event is in memory at a time. They count as read only once the last has been taken.

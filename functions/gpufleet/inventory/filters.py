@@ -1,15 +1,12 @@
 """The filters that every command and the Python API share, and what they mean for records and events."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import translate
-from functools import cached_property
-from typing import TypedDict, get_args
+from typing import Any, TypedDict, get_args
 
 from gpufleet.clouds import cloud_names
 from gpufleet.errors import UsageError
-from gpufleet.model.names import label_in, names_of
+from gpufleet.model.names import Patterns, label_in, names_of
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.support.values import did_you_mean
@@ -17,8 +14,6 @@ from gpufleet_schemas import Cluster, EventData, Group, Node
 from gpufleet_schemas.records import ClusterState, NodeState
 
 Choice = str | Sequence[str] | None
-
-_GLOB = re.compile(r"[*?\[…]")
 
 
 class FilterArguments(TypedDict, total=False):
@@ -37,32 +32,13 @@ class FilterArguments(TypedDict, total=False):
     label: Mapping[str, str] | None
 
 
-class Patterns(frozenset[str]):
-    """One filter's values. Each matches itself, and whatever it matches as a glob."""
-
-    @cached_property
-    def globs(self) -> list[re.Pattern[str]]:
-        # A name that a table has shortened can be pasted as it is.
-        return [re.compile(translate(each.replace("…", "*"))) for each in self if _GLOB.search(each)]
-
-    def allow(self, *values: str | None) -> bool:
-        """Whether any of the values matches. A filter that was not given allows everything."""
-        if not self or not self.isdisjoint(values):
-            return True
-        return any(glob.match(value) for glob in self.globs for value in values if value is not None)
-
-
 def choices(choice: Choice) -> list[str]:
     return [choice] if isinstance(choice, str) else list(choice or ())
 
 
-def _folded(choice: Choice) -> Patterns:
-    return Patterns(value.strip().lower() for value in choices(choice))
-
-
 def _among(what: str, choice: Choice, known: Iterable[str]) -> Patterns:
     """A mistyped value would match nothing, which reads as good news."""
-    values, names = _folded(choice), set(known)
+    values, names = Patterns.of(what, choices(choice)), set(known)
     for value in values:
         if not Patterns([value]).allow(*names):
             raise UsageError(f"unknown {what} {value!r}; {did_you_mean(value, names)}")
@@ -89,19 +65,28 @@ class Filter:
             raise UsageError(
                 f"unknown filter {name!r}; {did_you_mean(name, FilterArguments.__annotations__)}"
             )
+        given: dict[str, Any] = dict(arguments)
+
+        def patterns(name: str) -> Patterns:
+            return Patterns.of(name, choices(given.get(name)))
+
         return cls(
             clouds=_among("cloud", arguments.get("cloud"), cloud_names()),
-            accounts=Patterns(choices(arguments.get("account"))),
-            regions=_folded(arguments.get("region")),
-            kinds=_folded(arguments.get("kind")),
-            clusters=Patterns(choices(arguments.get("cluster"))),
-            groups=Patterns(choices(arguments.get("group"))),
-            nodes=_folded(arguments.get("node")),
+            accounts=patterns("account"),
+            regions=patterns("region"),
+            kinds=patterns("kind"),
+            clusters=patterns("cluster"),
+            groups=patterns("group"),
+            nodes=patterns("node"),
             states=_among("state", arguments.get("state"), get_args(NodeState) + get_args(ClusterState)),
-            gpu_models=_folded(arguments.get("gpu_model")),
-            owners=Patterns(owner.strip() for owner in choices(arguments.get("owner"))),
+            gpu_models=patterns("gpu_model"),
+            owners=patterns("owner"),
             labels={key: Patterns([value.strip()]) for key, value in (arguments.get("label") or {}).items()},
         )
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(vars(self).values())
 
     @property
     def looks_at_members(self) -> bool:
@@ -150,7 +135,7 @@ class Filter:
 
     def narrow(self, packed: PackedCluster) -> PackedCluster | None:
         """A cluster with only the nodes wanted and their groups, or None if nothing of it is."""
-        if not any(vars(self).values()):
+        if self.is_empty:
             return packed
         if not self.allows_cluster(cluster := packed.cluster.record()):
             return None

@@ -1,8 +1,8 @@
 """Clusters, groups and nodes as rows, each saying whether it is stale."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpufleet.inventory.filters import Filter
 from gpufleet.model.head import Head
@@ -10,18 +10,31 @@ from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet_schemas import Cluster, Group, Node
+from gpufleet_schemas.base import Model, Quantity, Time
 
 
-class ClusterRow(Cluster):
+class _Counts(Model):
     stale: bool = False
+    total_nodes: int = 0
+    ready_nodes: int = 0
+    """A stale node is not counted as ready."""
+    total_gpus: Quantity | None = 0
+    """Null if a node is of an unrecognised machine type."""
+    ready_gpus: Quantity | None = 0
 
 
-class GroupRow(Group):
-    stale: bool = False
+class ClusterRow(_Counts, Cluster):
+    pass
+
+
+class GroupRow(_Counts, Group):
+    pass
 
 
 class NodeRow(Node):
     stale: bool = False
+    down_since: Time | None = None
+    """When it was first seen not ready, where that is known. It is not for a past time."""
 
 
 R = TypeVar("R", ClusterRow, GroupRow, NodeRow)
@@ -32,6 +45,11 @@ class ClusterView(NamedTuple):
     stale: bool
     missing: Container[str] = ()
     """Nodes that are kept, and so stale, although the last read lacked them."""
+    down_since: Mapping[str, datetime] = {}
+    """By node id."""
+
+    def is_stale(self, node: Packed[Node]) -> bool:
+        return self.stale or node.id in self.missing
 
 
 def read_scopes(ledger: Ledger, wanted: Filter, damage: Damage) -> list[tuple[Head, Snapshot]]:
@@ -51,11 +69,29 @@ def read_scopes(ledger: Ledger, wanted: Filter, damage: Damage) -> list[tuple[He
 
 
 def current_views(ledger: Ledger, now: datetime, wanted: Filter, damage: Damage) -> list[ClusterView]:
+    scopes = read_scopes(ledger, wanted, damage)
+    return [view for head, snapshot in scopes for view in views_of(head, snapshot, now)]
+
+
+def views_of(head: Head, snapshot: Snapshot, now: datetime) -> list[ClusterView]:
+    since = {id: each.since for id, each in head.health.not_ready.items() if each.since}
+    since |= {each.node_id: each.incident.opened_at for each in head.health.incidents}
     return [
-        ClusterView(packed, head.reads.is_stale(now, id), head.reads.missing)
-        for head, snapshot in read_scopes(ledger, wanted, damage)
+        ClusterView(packed, head.reads.is_stale(now, id), head.reads.missing, since)
         for id, packed in snapshot.items()
     ]
+
+
+def is_stale(head: Head, now: datetime) -> bool:
+    """Whether anything in a scope is."""
+    reads = head.reads
+    return bool(reads.missing) or any(reads.is_stale(now, id) for id in (None, *reads.clusters))
+
+
+def stale_scopes(ledger: Ledger, now: datetime, wanted: Filter) -> list[str]:
+    """Those in which an answer may be out of date, or may lack something."""
+    heads = (head for head in ledger.sound_heads(Damage()) if wanted.allows_scope(head.where))
+    return [head.scope for head in heads if not head.retired and is_stale(head, now)]
 
 
 def list_clusters(views: Iterable[ClusterView], wanted: Filter) -> list[ClusterRow]:
@@ -65,7 +101,7 @@ def list_clusters(views: Iterable[ClusterView], wanted: Filter) -> list[ClusterR
         if wanted.allows(
             cluster, cluster, [member.record() for member in members] if wanted.looks_at_members else ()
         ):
-            found.append(cluster)
+            found.append(cluster.model_copy(update=_counts(view, view.packed.nodes.values())))
     return found
 
 
@@ -74,33 +110,42 @@ def list_groups(views: Iterable[ClusterView], wanted: Filter) -> list[GroupRow]:
     for view, cluster in _wanted_clusters(views, wanted):
         for name in sorted(view.packed.groups):
             nodes = [node for node in view.packed.nodes.values() if node.group == name]
-            group = _parse(GroupRow, view.packed.groups[name], view.stale)
+            group = _parse(GroupRow, view.packed.groups[name], **_counts(view, nodes))
             if wanted.allows(group, cluster, [node.record() for node in nodes] if wanted.nodes else ()):
                 found.append(group)
     return found
 
 
 def list_nodes(views: Iterable[ClusterView], wanted: Filter) -> list[NodeRow]:
-    return [
-        node
-        for view, cluster in _wanted_clusters(views, wanted)
-        for member in sorted(
-            view.packed.nodes.values(),
-            key=lambda member: (member.group, len(member.name or ""), member.name or ""),
-        )
-        if (not wanted.states or member.state in wanted.states)
-        and wanted.allows(node := _parse(NodeRow, member, view.stale or member.id in view.missing), cluster)
-    ]
+    found = []
+    for view, cluster in _wanted_clusters(views, wanted):
+        members = (each for each in view.packed.nodes.values() if wanted.states.allow(each.state))
+        for member in sorted(members, key=lambda each: (each.group, len(each.name or ""), each.name or "")):
+            since = None if member.state == "ready" else view.down_since.get(member.id)
+            node = _parse(NodeRow, member, stale=view.is_stale(member), down_since=since)
+            if wanted.is_empty or wanted.allows(node, cluster):
+                found.append(node)
+    return found
+
+
+def _counts(view: ClusterView, nodes: Collection[Packed[Node]]) -> dict[str, Any]:
+    def gpus(nodes: Collection[Packed[Node]]) -> Quantity | None:
+        is_known = all(node.gpu_count is not None for node in nodes)
+        return sum(node.gpu_count or 0 for node in nodes) if is_known else None
+
+    ready = [node for node in nodes if node.state == "ready" and not view.is_stale(node)]
+    counts = {"stale": view.stale, "total_nodes": len(nodes), "ready_nodes": len(ready)}
+    return counts | {"total_gpus": gpus(nodes), "ready_gpus": gpus(ready)}
 
 
 def _wanted_clusters(
     views: Iterable[ClusterView], wanted: Filter
 ) -> Iterator[tuple[ClusterView, ClusterRow]]:
-    parsed = [(view, _parse(ClusterRow, view.packed.cluster, view.stale)) for view in views]
+    parsed = [(view, _parse(ClusterRow, view.packed.cluster)) for view in views]
     parsed.sort(key=lambda pair: (pair[1].cloud, pair[1].name or "", pair[1].id))
     return ((view, cluster) for view, cluster in parsed if wanted.allows_cluster(cluster))
 
 
-def _parse(model: type[R], packed: Packed[Cluster | Group | Node], stale: bool) -> R:
+def _parse(model: type[R], packed: Packed[Cluster | Group | Node], **more: Any) -> R:
     parsed = model.model_validate_json(packed.line)
-    return parsed.model_copy(update={"stale": True}) if stale else parsed
+    return parsed.model_copy(update=more) if any(more.values()) else parsed

@@ -1,8 +1,37 @@
-"""Names as people type them: tags that were written by hand, and what other tools call a node."""
+"""Names as people type them: globs, tags that were written by hand, and what other tools call a node."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import translate
+from functools import cached_property
+from typing import Self
 
 from gpufleet_schemas import Incident, Node
+
+_GLOB = re.compile(r"[*?\[…]")
+_CASELESS = ("cloud", "region", "kind", "node", "state", "gpu_model")
+
+
+class Patterns(frozenset[str]):
+    """One filter's values. Each matches itself, and whatever it matches as a glob."""
+
+    @classmethod
+    def of(cls, filter: str, values: Iterable[str]) -> Self:
+        """The values as this filter compares them."""
+        if filter in _CASELESS:
+            return cls(value.strip().lower() for value in values)
+        return cls(map(str.strip, values) if filter == "owner" else values)
+
+    @cached_property
+    def globs(self) -> list[re.Pattern[str]]:
+        # A name that a table has shortened can be pasted as it is.
+        return [re.compile(translate(each.replace("…", "*"))) for each in self if _GLOB.search(each)]
+
+    def allow(self, *values: str | None) -> bool:
+        """Whether any of the values matches. A filter that was not given allows everything."""
+        if not self or not self.isdisjoint(values):
+            return True
+        return any(glob.match(value) for glob in self.globs for value in values if value is not None)
 
 
 def label_in(labels: Mapping[str, str], key: str) -> str | None:
@@ -12,6 +41,10 @@ def label_in(labels: Mapping[str, str], key: str) -> str | None:
     key = key.strip().lower()
     values = [value.strip() for each, value in labels.items() if each.strip().lower() == key]
     return next(filter(None, values), "") if values else None
+
+
+def label_as_compared(key: str, value: str) -> str:
+    return f"{key.strip().lower()}={value.strip()}"
 
 
 def names_of(node: Node | Incident) -> list[str]:

@@ -141,7 +141,8 @@ def with_causes(
         return replace(difference, cause=cause)
 
     clusters = [explained(each, {}) for each in differences.clusters]
-    causes = {each.latest.id: each.cause for each in clusters if each.changes}
+    relabelled = (each for each in clusters if any(path.startswith("labels.") for path in each.changes))
+    causes = {each.latest.id: each.cause for each in relabelled}
     return Differences(
         clusters,
         [explained(each, causes) for each in differences.groups],

@@ -29,9 +29,17 @@ _SECONDS = {
 _DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([a-z]+)\s*")
 
 
+class MonthsOrMinutesError(ValueError):
+    """A capital M is a month to some tools and a minute to others."""
+
+
 def parse_duration(value: Any) -> timedelta:
     if isinstance(value, timedelta):
         return value
+    if re.search(r"\d\s*M(?![A-Za-z])", str(value)) and not re.search(r"(?i)\d\s*[hs]", str(value)):
+        raise MonthsOrMinutesError(
+            f"{value!r} could be months or minutes; write days as in 30d, or minutes as in 1m"
+        )
     text = str(value).strip().lower()
     parts = _DURATION_PART.findall(text)
     if not parts or _DURATION_PART.sub("", text) or any(unit not in _SECONDS for _, unit in parts):

@@ -4,35 +4,38 @@ import re
 from datetime import UTC, date, datetime, timedelta
 
 from gpufleet.errors import UsageError
-from gpufleet.support.config_table import parse_duration
+from gpufleet.support.config_table import MonthsOrMinutesError, parse_duration
 from gpufleet_schemas.base import in_utc
 
 When = datetime | date | str
 
 DAY = timedelta(days=1)
 DEFAULT_WINDOW = 30 * DAY
-_DAYS_AGO = {"today": 0, "yesterday": 1}
+_DAY_AND_TIME = re.compile(r"(?=.)(?P<day>today|yesterday)?(?:,|\s+at)?\s*(?P<time>\d\d?:\d\d.*)?")
 
 
 def parse_time(when: When, now: datetime) -> datetime:
-    """A date, a date and time, or a span such as `7d` before now. A time with no zone is UTC."""
+    """A date, a time of today, both, or a span such as `7d` before now. A time with no zone is UTC."""
     if isinstance(when, datetime):
         return in_utc(when)
     text = str(when).strip().lower()
     if text == "now":
         return now
-    if text in _DAYS_AGO:
-        return now.replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=_DAYS_AGO[text])
+    if relative := _DAY_AND_TIME.fullmatch(text):
+        day = now.date() - DAY * (relative["day"] == "yesterday")
+        text = f"{day} {relative['time'] or '00:00'}"
     try:
         if not re.match(r"\d{4}-?\d\d-?\d\d", text):
-            return now - parse_duration(text.removeprefix("-").removesuffix("ago"))
+            return now - parse_duration(re.sub(r"(?i)^-|ago$", "", str(when).strip()))
         text = re.sub(r"\s*(utc|gmt)$", "z", text)
         text = re.sub(r"[t\s]+(\d):", r" 0\1:", text)
         return in_utc(datetime.fromisoformat(re.sub(r"\s+(?=[+-])", "", text).upper()))
+    except MonthsOrMinutesError as error:
+        raise UsageError(str(error)) from None
     except (ValueError, OverflowError):
         raise UsageError(
-            f"{when!r} is not a time; write 2027-01-02, '2027-01-02 03:12', 2027-01-02T03:12+01:00, "
-            "or 7d for 7 days ago"
+            f"{when!r} is not a time; write 03:12, 'yesterday 03:12', 2027-01-02, '2027-01-02 03:12', "
+            "2027-01-02T03:12+01:00, or 7d for 7 days ago"
         ) from None
 
 

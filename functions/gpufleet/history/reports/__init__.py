@@ -14,11 +14,16 @@ from gpufleet.support.values import did_you_mean
 
 class Query(NamedTuple):
     sql: str
-    """Athena's dialect. DuckDB runs it as it is, once `element_at` gives a map's value."""
+    """Athena's dialect. DuckDB runs `for_duckdb`, once `element_at` gives a map's value."""
     parameters: tuple[str, ...]
     """A label key for each `?`."""
     columns: Columns
     """In order. The SQL calls a `label:KEY` column `label_N`."""
+
+    @property
+    def for_duckdb(self) -> str:
+        """The two dialects have no way in common to write a lambda."""
+        return self.sql.replace("typed -> ", "lambda typed: ")
 
 
 def _of(type: Type, names: str) -> Columns:

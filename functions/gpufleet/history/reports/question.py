@@ -13,6 +13,9 @@ CLUSTER_DIMENSIONS = ("cloud", "account", "region", "cluster", "day")
 DIMENSIONS = (*CLUSTER_DIMENSIONS, "group", "gpu_model", "owner")
 LABEL = "label:"
 _MAX_DIMENSIONS = 16
+# Tags are typed by hand, so this is the rule of `model.names.label_in`.
+_LABEL_VALUE = """trim(coalesce(element_at(labels, {key}), element_at(labels,
+    element_at(filter(map_keys(labels), typed -> lower(trim(typed)) = lower(trim({key}))), 1))))"""
 
 
 class Window(NamedTuple):
@@ -83,7 +86,7 @@ class Question:
 
     def label_columns(self) -> str:
         """A column, with a comma after it, for each label asked for. Its key is a bound parameter."""
-        return "".join(f"element_at(labels, <{column}>) AS {column}, " for column in self.labels)
+        return "".join(f"{_LABEL_VALUE.format(key=f'<{column}>')} AS {column}, " for column in self.labels)
 
     def key_columns(self, cluster: str, member: str | None = None, /, **special: str) -> str:
         """A column, with a comma after it, for each of `by`, from a cluster's row and maybe a member's."""
@@ -97,6 +100,8 @@ class Question:
                 value = f'{member}."{name}"'
             else:
                 value = f"coalesce({member}.label_{number}, {cluster}.label_{number})"
+            if name == "owner":  # Older rows kept the spaces around an owner.
+                value = f"nullif(trim({value}), '')"
             columns += f"{value} AS key_{number}, "
         return columns
 
