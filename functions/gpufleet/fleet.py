@@ -145,7 +145,9 @@ class Fleet:
         """Try every call of every source, the store and the bus."""
         from gpufleet.access.check import check
 
-        return check(self.engine, self.sources)
+        return check(
+            self.engine, self.sources, lambda read: self.known_names(read).config_problems(self.config)
+        )
 
     def retire(self, scope: str, *, undo: bool = False) -> "SyncResult":
         """End a scope: publish the removal of its records, keep its history, and stop syncing it."""

@@ -1,6 +1,6 @@
 """Tries every call that a sync makes, and commits nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
@@ -12,6 +12,7 @@ from gpufleet.clouds import cloud_named
 from gpufleet.errors import BusError, StoreError
 from gpufleet.model.head import Head, Reads
 from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import PackedCluster
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.damage import Damage
 from gpufleet.store.layout import DISCOVERY
@@ -52,14 +53,24 @@ class _Failure(NamedTuple):
     blind_spot: str | None = None
 
 
-def check(engine: Engine, sources: tuple[Source, ...]) -> list[Finding]:
-    findings = [f for found in run_each(partial(_check_source, engine), sources) for f in found]
+def check(
+    engine: Engine,
+    sources: tuple[Source, ...],
+    config_problems: Callable[[list[PackedCluster]], Iterable[tuple[str, str]]],
+) -> list[Finding]:
+    """`config_problems` gets the clusters that were read, and says which tables name what is not there."""
+    read: list[PackedCluster] = []
+    findings = [f for found in run_each(partial(_check_source, engine, read), sources) for f in found]
     objects = engine.ledger.objects
     store = f"store {objects.address('')}"
     findings += [
         _attempt(store, "list and read", partial(_read_store, engine.ledger)),
         _attempt(store, "conditional write", partial(_probe_writes, objects)),
     ]
+    if not any(each.fatal for each in findings):  # Otherwise a name may be in what could not be read.
+        findings += (
+            Finding(table, "names", "failed", False, cause) for table, cause in config_problems(read)
+        )
     if bus := engine.bus:
         findings += [
             _attempt(f"bus {bus.name}", "DescribeEventBus", bus.verify),
@@ -79,7 +90,7 @@ def _check_subscriptions(engine: Engine) -> list[Finding]:
     return findings
 
 
-def _check_source(engine: Engine, source: Source) -> list[Finding]:
+def _check_source(engine: Engine, read: list[PackedCluster], source: Source) -> list[Finding]:
     cloud, seconds = cloud_named(source.cloud), engine.settings.deadline.total_seconds()
     caller, answered = Caller(seconds, label=source.label), set[str]()
     failures: list[_Failure] = []
@@ -88,20 +99,23 @@ def _check_source(engine: Engine, source: Source) -> list[Finding]:
     except Exception as error:
         scopes = error.scopes if isinstance(error, PartlyDiscovered) else []
         failures = [_Failure(source.label, as_cloud_error(error))]
-    for tried, errors in run_each(partial(_try_scope, engine, source), scopes):
+    for tried, errors in run_each(partial(_try_scope, engine, read, source), scopes):
         answered |= tried.answered
         failures += errors
     declared = {call.name: call for call in cloud.operations_of(source)}
     return list(_findings(source.label, declared, answered | caller.answered, failures))
 
 
-def _try_scope(engine: Engine, source: Source, scope: Scope) -> tuple[Caller, list[_Failure]]:
+def _try_scope(
+    engine: Engine, read: list[PackedCluster], source: Source, scope: Scope
+) -> tuple[Caller, list[_Failure]]:
     cloud = cloud_named(scope.cloud)
     caller = Caller(engine.settings.deadline.total_seconds(), cloud.concurrency, str(scope))
     open_reader = engine.reader_of(Target(scope, (source,)), caller)
     found = Collector(open_reader, [source], caller, engine.settings, _last_reads(engine, scope)).collect(
         dict
     )[1]
+    read.extend(found.read.values())
     if cloud.node_operation:
         samples = (
             next((n for n in rows.nodes.values() if n.instance_id), None) for rows in found.read.values()

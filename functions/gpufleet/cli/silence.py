@@ -38,7 +38,7 @@ def silence(
     is_new = bool(duration or reason or any(filters.values()))
     if is_new + list_them + bool(end) != 1 or (is_new and not (duration and reason)):
         raise UsageError("give --for and --reason with any filters, or only --list, or only --end ID")
-    fleet = options.load(config)
+    fleet = options.load_store(config, filters, strict=True)
     if duration and reason:
         silences = [fleet.silence(duration, reason, **filters)]
     else:

@@ -2,14 +2,17 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime
+from itertools import count
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpufleet.cli.options import ConfigFile, Output, examples, load
-from gpufleet.cli.output import Format, print_rows, say
+from gpufleet.cli.output import Format, print_rows, print_text, printable, say
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _BRIEF = ("scope", "outcome", "clusters", "nodes", "events", "published", "seconds")
+_SPARE = ("seconds", "clusters", "published")
+_MAX_LOGGED = 20
 
 
 @commands.command(
@@ -42,12 +47,12 @@ def sync(
         raise UsageError("--listen needs --watch; after a single sync, use `gpufleet export metrics`")
     fleet = load(config)
     with _exporter(fleet, listen) as exporter:
-        while True:
+        for round in count():
             began = time.monotonic()
             results = _sync_once(fleet, only_due=watch, take_over=take_over)
-            ok = _report(results, output)
             if not watch:
-                raise typer.Exit(0 if ok else 1)
+                raise typer.Exit(0 if _report(results, output) else 1)
+            _log(results, output, fleet.now(), is_first=round == 0)
             if exporter:
                 exporter.sync_errors = sum(len(result.errors) for result in results)
             sys.stdout.flush()
@@ -110,9 +115,36 @@ def _progress() -> Iterator[Callable[["SyncResult", int], None] | None]:
 
 
 def _report(results: list["SyncResult"], output: Format, brief: tuple[str, ...] = _BRIEF) -> bool:
+    _say_problems(results)
+    rows = [result.summary() for result in results]
+    print_rows(rows, output, brief=brief, spare=_SPARE, nothing="There is no scope.")
+    return all(result.ok for result in results)
+
+
+def _log(results: list["SyncResult"], output: Format, now: datetime, is_first: bool) -> None:
+    """One round of `--watch`. After the first, a table gives way to a line, and to the events if any."""
+    from gpufleet.support.values import counted
+    from gpufleet_schemas.events import RECORD_EVENTS
+
+    stamp = f"{now:%Y-%m-%d %H:%M:%S} UTC  "
+    _say_problems(results, stamp)
+    if is_first or output is not Format.table:
+        rows = [result.summary() | {"time": now} for result in results]
+        print_rows(rows, output, brief=_BRIEF, spare=_SPARE, nothing="")
+    if output is Format.table:
+        outcomes = ", ".join(f"{n:,} {word}" for word, n in Counter(each.outcome for each in results).items())
+        events = [event for result in results for event in result.packed_events]
+        changed = counted(len(events), "event") if events else "no change seen"
+        print_text(f"{stamp}{counted(len(results), 'scope')} ({outcomes or 'none'}): {changed}")
+        events.sort(key=lambda event: event.name in RECORD_EVENTS)  # Alerts must not be crowded out.
+        for event in events[:_MAX_LOGGED]:
+            print_text(printable(f"  {event.name}: {event.event().data.summary}"))
+        if len(events) > _MAX_LOGGED:
+            print_text(f"  and {len(events) - _MAX_LOGGED:,} more; see `gpufleet events`")
+
+
+def _say_problems(results: list["SyncResult"], stamp: str = "") -> None:
     for result in results:
         for kind, messages in (("warning", result.warnings), ("error", result.errors)):
             for message in messages:
-                say(f"{kind}: {result.scope}: {message}")
-    print_rows([result.summary() for result in results], output, brief=brief)
-    return all(result.ok for result in results)
+                say(f"{stamp}{kind}: {result.scope}: {message}")

@@ -82,16 +82,10 @@ def views_of(head: Head, snapshot: Snapshot, now: datetime) -> list[ClusterView]
     ]
 
 
-def is_stale(head: Head, now: datetime) -> bool:
-    """Whether anything in a scope is."""
-    reads = head.reads
-    return bool(reads.missing) or any(reads.is_stale(now, id) for id in (None, *reads.clusters))
-
-
 def stale_scopes(ledger: Ledger, now: datetime, wanted: Filter) -> list[str]:
     """Those in which an answer may be out of date, or may lack something."""
     heads = (head for head in ledger.sound_heads(Damage()) if wanted.allows_scope(head.where))
-    return [head.scope for head in heads if not head.retired and is_stale(head, now)]
+    return [head.scope for head in heads if not head.retired and head.reads.has_stale(now)]
 
 
 def list_clusters(views: Iterable[ClusterView], wanted: Filter) -> list[ClusterRow]:

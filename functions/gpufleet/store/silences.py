@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
 from gpufleet.errors import StoreError, UsageError
 from gpufleet.model.change_set import FORMAT, Versioned
 from gpufleet.model.head import Head, OpenAlert
+from gpufleet.model.names import Patterns, label_as_compared, label_in, names_of
 from gpufleet.model.snapshot import Snapshot
 from gpufleet.store.formats import decode
 from gpufleet.store.layout import SILENCES
@@ -37,8 +37,8 @@ class Silence(Model):
 
     def covers(self, thing: _Names) -> bool:
         def has(key: str, wanted: str) -> bool:
-            names = (name.casefold() for name in thing.get(key, ()) if name)
-            return any(name == wanted.casefold() or fnmatchcase(name, wanted.casefold()) for name in names)
+            wanted = label_as_compared(*wanted.split("=", 1)) if key == "label" else wanted
+            return Patterns.of(key, [wanted]).allow(*Patterns.of(key, filter(None, thing.get(key, ()))))
 
         return all(
             (all if key == "label" else any)(has(key, value) for value in values)
@@ -129,24 +129,27 @@ def _things(alert: OpenAlert, snapshot: Snapshot) -> Iterator[_Names]:
 
 
 def _cluster(cluster: Cluster, labels: Mapping[str, str] | None = None) -> _Names:
+    labels = labels or {}
     return {
         "cluster": [cluster.name, cluster.id, cluster.native_id],
         "region": [cluster.region],
         "kind": [cluster.kind],
         "owner": [cluster.owner],
-        "label": [f"{key}={value}" for key, value in {**cluster.labels, **(labels or {})}.items()],
+        "label": [
+            label_as_compared(key, label_in(labels, key) or label_in(cluster.labels, key) or "")
+            for key in {*labels, *cluster.labels}
+        ],
     }
 
 
 def _lost_node(incident: Incident, snapshot: Snapshot) -> _Names:
     held = snapshot.get(incident.cluster_id)
     node = held.nodes[incident.node_id].record() if held and incident.node_id in held.nodes else None
-    names = [incident.node_id, incident.instance_id, incident.hostname, incident.private_ip]
     return {
         "cluster": [incident.cluster_name, incident.cluster_id],
         **(_cluster(held.cluster.record(), node.labels if node else None) if held else {}),
         "group": [incident.group],
         "owner": [incident.owner],
         "gpu_model": [incident.gpu_model],
-        "node": [*names, (incident.hostname or "").partition(".")[0], node.name if node else None],
+        "node": [*names_of(incident), node.name if node else None],
     }
