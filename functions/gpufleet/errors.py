@@ -23,6 +23,10 @@ class StoreError(GpufleetError):
     """The store could not be read or written, or holds an object that cannot be trusted."""
 
 
+class NoSuchStoreError(StoreError):
+    """The store's bucket does not exist."""
+
+
 class RefusedObjectError(StoreError):
     """The store answers, but an object in it cannot be used."""
 

@@ -22,7 +22,6 @@ from gpufleet.inventory.filters import Choice, Filter, FilterArguments
 from gpufleet.inventory.known_names import KnownNames
 from gpufleet.inventory.status import Status, read_status
 from gpufleet.model.head import Head
-from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
@@ -161,10 +160,7 @@ class Fleet:
         return self.engine.retire(known[scope], undo=undo)
 
     def status(self, **filters: Unpack[FilterArguments]) -> Status:
-        def configured(scope: Scope) -> bool:
-            return not self.config.sources or any(source.may_cover(scope) for source in self.config.sources)
-
-        return read_status(self.ledger, self.now(), Filter.of(filters), configured, self.config.bus)
+        return read_status(self.ledger, self.config, self.now(), Filter.of(filters), self.known_names())
 
     def alerts(self, **filters: Unpack[FilterArguments]) -> list[AlertRow]:
         """The open alerts, worst first."""

@@ -185,7 +185,9 @@ def test_watch_shows_progress_on_a_terminal_while_follow_prints_what_it_commits(
             [*COMMAND, "sync", "--watch"], stdout=subprocess.PIPE, stderr=terminal, env=environment
         ) as watch,
         subprocess.Popen(
-            [*COMMAND, "events", "-f", "--event", "node.*"], stdout=subprocess.PIPE, text=True
+            [*COMMAND, "events", "-f", "--since", "1h", "--event", "node.*"],
+            stdout=subprocess.PIPE,
+            text=True,
         ) as follow,
     ):
         try:

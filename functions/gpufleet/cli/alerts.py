@@ -21,7 +21,7 @@ def alerts(
     filters: "FilterArguments", output: options.Output = Format.table, config: options.ConfigFile = None
 ) -> None:
     """List the open alerts, worst first. Exit 1 if a scope is not being read, since it may lack some."""
-    from gpufleet.inventory.alerts import AlertRow, stale_scopes
+    from gpufleet.inventory.alerts import AlertRow, unread_scopes
     from gpufleet.inventory.filters import Filter
     from gpufleet.support.times import in_brief
 
@@ -30,7 +30,8 @@ def alerts(
     with options.answer_to(lambda: fleet.alerts(**filters)) as found:
         rows = [vars(row) | {"open_for": in_brief(now - row.raised_at)} for row in found]
         columns = [*AlertRow.model_fields, "open_for"]
-        print_rows(rows, output, columns, _BRIEF, spare=["name"], nothing="No alert is open.")
-    if stale := stale_scopes(fleet.ledger, now, Filter.of(filters)):
+        nothing = options.none_found("open alerts", filters)
+        print_rows(rows, output, columns, _BRIEF, spare=["name"], nothing=nothing)
+    if stale := unread_scopes(fleet.ledger, now, Filter.of(filters)):
         say(f"Not read lately, so alerts may be missing: {', '.join(stale)}. See `gpufleet status`.")
         raise typer.Exit(1)

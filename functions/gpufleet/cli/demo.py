@@ -12,7 +12,7 @@ import typer
 
 from gpufleet.cli.events import print_events
 from gpufleet.cli.options import examples
-from gpufleet.cli.output import Format, printable, say
+from gpufleet.cli.output import Format, print_text, printable, say
 from gpufleet.cli.status import print_status
 from gpufleet.errors import UsageError
 
@@ -46,9 +46,9 @@ def demo(
         say(f"Everything below is SIMULATED. Syncing {story.past_days} days of four clouds on loopback...\n")
         for _ in story.past():
             fleet.sync()
-        print_status(fleet.status())
+        print_status(fleet.status(), {})
         for scene in story.scenes():
-            print(f"\n>>> {scene}")
+            print_text(f"\n>>> {scene}")
             while story.health_events:
                 _keep_evidence(fleet, story.health_events.pop())
             results = fleet.sync()
@@ -58,7 +58,7 @@ def demo(
                 print("No events.")
             for result in results:
                 for error in result.errors:
-                    print(printable(f"{result.scope}: {error}"))
+                    print_text(printable(f"{result.scope}: {error}"))
                     print(f"{len(result.events)} events; its {result.nodes} nodes are kept, marked stale.")
     config = write_config(folder, [], **SETTINGS)  # The servers are gone, so nothing is left to sync.
     say(

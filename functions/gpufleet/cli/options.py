@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from gpufleet.cli.output import Format, Layout, laid_out, say
-from gpufleet.errors import PartialAnswerError, UsageError
+from gpufleet.errors import NoSuchStoreError, PartialAnswerError, UsageError
 
 if TYPE_CHECKING:
     from gpufleet.fleet import Fleet
@@ -80,7 +80,11 @@ def load_store(
     A cluster, group or owner that the store has never held is refused. So is any other value, if `strict`.
     """
     fleet = load(config)
-    if not fleet.ledger.exists():
+    try:
+        exists = fleet.ledger.exists()
+    except NoSuchStoreError as error:
+        raise UsageError(str(error)) from None
+    if not exists:
         where = f"of {fleet.path}" if fleet.path else "(there is no gpufleet.toml here)"
         raise UsageError(
             f"nothing has been synced to the store {fleet.config.store} {where}. "
@@ -107,10 +111,10 @@ def none_found(what: str, given: Mapping[str, Any], when: str = "") -> str:
 def doubt_about(fleet: "Fleet", filters: "FilterArguments") -> str:
     """A sentence to follow `none_found`, if what was not found may only be unread."""
     from gpufleet.inventory.filters import Filter
-    from gpufleet.inventory.listing import stale_scopes
+    from gpufleet.inventory.listing import stale_heads
 
-    stale = stale_scopes(fleet.ledger, fleet.now(), Filter.of(filters))
-    which = f"{stale[0]} is" if len(stale) == 1 else f"{len(stale):,} scopes are"
+    stale = stale_heads(fleet.ledger, fleet.now(), Filter.of(filters))
+    which = f"{stale[0].scope} is" if len(stale) == 1 else f"{len(stale):,} scopes are"
     return f" But {which} stale; see `gpufleet status`." if stale else ""
 
 

@@ -149,7 +149,9 @@ def print_rows(
     elif picked or asked_layout().wide:
         print_table(rows, picked or [column for column in columns if column != "details"], header)
     else:
-        print_table(rows, brief or columns, header, spare)
+        left_out = print_table(rows, brief or columns, header, spare)
+        if left_out and header:
+            say(f"Left out to fit: {', '.join(left_out)}. See --wide and --columns.")
 
 
 def _column(word: str, columns: Sequence[str]) -> str:
@@ -174,12 +176,16 @@ def is_fitting() -> bool:
 
 def print_table(
     rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bool = True, spare: Sequence[str] = ()
-) -> None:
-    """A list is one page. A stream is printed page by page, and a later page may widen a column."""
+) -> list[str]:
+    """Returns the columns that were left out to fit a terminal.
+
+    A list is one page. A stream is printed page by page, and a later page may widen a column.
+    """
     # Padded by hand: a table library takes seconds over ten thousand rows.
     page_size = len(rows) if isinstance(rows, Sequence) else _PAGE_ROWS
     shown = ([row[column] for column in columns] for row in rows)
     widths, numeric, is_first = dict.fromkeys(columns, 0), set(), header
+    left_out: list[str] = []
     while page := list(islice(shown, page_size)):
         cells = {}
         for column, values in zip(columns, zip(*page, strict=True), strict=True):
@@ -192,8 +198,6 @@ def print_table(
 
             lines, left_out = fitted(cells, numeric, spare, header)
             print("\n".join(lines))
-            if left_out and is_first:
-                say(f"Left out to fit: {', '.join(left_out)}. See --wide and --columns.")
         else:
             padded = []
             for column, texts in cells.items():
@@ -204,6 +208,7 @@ def print_table(
                 )
             print("\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True)))
         is_first = False
+    return left_out
 
 
 def _table_cell(column: str, value: Any) -> str:

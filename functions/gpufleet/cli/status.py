@@ -1,11 +1,24 @@
 """`status`."""
 
+from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 import typer
 
 from gpufleet.cli import options
-from gpufleet.cli.output import Format, as_json, print_csv, print_table, printable, say
+from gpufleet.cli.output import (
+    Format,
+    ValuesByColumn,
+    as_json,
+    asked_layout,
+    is_fitting,
+    print_rows,
+    print_table,
+    print_text,
+    printable,
+    say,
+)
 from gpufleet.support.values import counted
 
 if TYPE_CHECKING:
@@ -14,83 +27,87 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_MAX_BROKEN = 25
-
 
 @commands.command(epilog=options.examples("status", "status --owner vision", "status -o json"))
 @options.with_filters
 def status(
     filters: "FilterArguments", output: options.Output = Format.table, config: options.ConfigFile = None
 ) -> None:
-    """GPUs held and ready, what is broken or short, and how fresh each scope is."""
+    """What needs a person, what is coming up, the GPUs held and ready, and how fresh each scope is."""
     from gpufleet.inventory.status import GpuTotal
 
     fleet = options.load_store(config, filters)
     with options.answer_to(lambda: fleet.status(**filters)) as found:
-        if output is Format.json:
+        if output is Format.csv or asked_layout().columns:
+            nothing = options.none_found("GPUs", filters)
+            print_rows(
+                [vars(total) for total in found.gpus], output, list(GpuTotal.model_fields), nothing=nothing
+            )
+        elif output is Format.json:
             print(as_json(found, indent=2))
-        elif output is Format.csv:
-            print_csv(map(vars, found.gpus), list(GpuTotal.model_fields))
-        elif found.scopes:
-            print_status(found)
-    if output is Format.table and not found.scopes:
-        say(f"No scope in {fleet.config.store}. Run `gpufleet sync`, or try `gpufleet demo`.")
+        else:
+            print_status(found, filters)
 
 
-def print_status(status: "Status") -> None:
-    uncounted = f", and {status.uncounted_nodes:,} nodes of unknown type" if status.uncounted_nodes else ""
-    blind = f", as far as can be seen ({counted(len(status.blind_spots), 'blind spot')})" * bool(
-        status.blind_spots
+def print_status(status: "Status", filters: "FilterArguments") -> None:
+    from gpufleet.cli.attention import lines_of
+    from gpufleet.support.times import in_brief
+
+    def age(time: datetime | None) -> str | None:
+        return in_brief(status.time - time) if time else None
+
+    wrong, coming = lines_of(status)
+    print_text(_headline(status, filters), style="heading")
+    _section(
+        "Needs attention",
+        [{"severity": e.severity, "since": e.time, "age": age(e.time), "what": e.text} for e in wrong],
+        spare="since",
     )
-    print(f"{status.ready_gpus:,} of {status.held_gpus:,} GPUs ready{uncounted}{blind}")
-    for spot in status.blind_spots:
-        print(printable(f"Blind spot in {spot.scope}: {spot.what} without {spot.operation}. {spot.fix}"))
+    _section(
+        "Coming up",
+        [
+            {
+                "due": e.time,
+                "in": in_brief(e.time - status.time) if e.time > status.time else "now",
+                "what": e.text,
+            }
+            for e in coming
+            if e.time
+        ],
+    )
     _section("", [vars(total) for total in status.gpus])
-    _section(
-        "Failed",
-        [
-            {
-                "cloud": b.cloud,
-                "cluster": b.cluster_name,
-                "what": f"{b.record_type} {b.name or b.id}",
-                "reason": b.reason,
-            }
-            for b in status.broken[:_MAX_BROKEN]
-        ],
-    )
-    if len(status.broken) > _MAX_BROKEN:
-        print(f"and {len(status.broken) - _MAX_BROKEN:,} more: gpufleet nodes --state failed")
-    _section(
-        "Short",
-        [
-            {
-                "cloud": s.cloud,
-                "cluster": s.cluster_name,
-                "group": s.group,
-                "ready": s.ready_nodes,
-                "desired": s.desired_nodes,
-            }
-            for s in status.short
-        ],
-    )
+    # An organisation's empty regions would push all the rest off the screen.
+    listed = [s for s in status.scopes if s.clusters or _state(s) != "fresh" or not is_fitting()]
     _section(
         "",
         [
-            {
-                "scope": s.scope,
-                "clusters": s.clusters,
-                "nodes": s.nodes,
-                "last_read": s.read_at,
-                "state": _state(s),
-            }
-            for s in status.scopes
+            {"scope": s.scope, "clusters": s.clusters, "nodes": s.nodes, "last_read": s.read_at}
+            | {"state": _state(s), "age": age(s.read_at)}
+            for s in listed
         ],
+        spare="last_read",
     )
+    if empty := len(status.scopes) - len(listed):
+        print_text(f"\n{counted(empty, 'fresh scope')} with no clusters; see --wide.")
     for scope in status.scopes:
-        for message in (*scope.errors, *scope.warnings):
-            say(f"{scope.scope}: {message}")
-        if not scope.configured:
-            say(f"{scope.scope} is not in this config. To end it: gpufleet retire {scope.scope}")
+        for message in (*scope.errors[1:], *scope.warnings):  # The first error has its line above.
+            say(printable(f"{scope.scope}: {message}"))
+
+
+def _headline(status: "Status", filters: "FilterArguments") -> str:
+    text = f"{status.ready_gpus:,} of {status.held_gpus:,} GPUs ready"
+    if not status.held_gpus:
+        text = options.none_found("GPUs", filters).removesuffix(".")
+    if status.stale_gpus:
+        text += f", {status.stale_gpus:,} stale"
+    if status.uncounted_nodes:
+        text += f", and {counted(status.uncounted_nodes, 'node')} of unknown type"
+    # A scope that cannot be read may hold GPUs that were never seen.
+    unread = sum(scope.stale and not scope.stale_gpus for scope in status.scopes)
+    limits = {"blind spot": len(status.blind_spots), "stale scope": unread}
+    if seen := ", ".join(counted(count, what) for what, count in limits.items() if count):
+        text += f", as far as can be seen ({seen})"
+    return text + (f"; {counted(len(status.alerts), 'open alert')}" if status.alerts else "")
 
 
 def _state(scope: "ScopeStatus") -> str:
@@ -102,7 +119,10 @@ def _state(scope: "ScopeStatus") -> str:
     return ", ".join(notes)
 
 
-def _section(title: str, rows: list[dict[str, object]]) -> None:
+def _section(title: str, rows: Sequence[ValuesByColumn], spare: str = "") -> None:
+    """The spare column is a date, which the age beside it stands in for."""
     if rows:
-        print(f"\n{title}:" if title else "")
-        print_table(rows, list(rows[0]))
+        print()
+        if title:
+            print_text(f"{title}:", style="heading")
+        print_table(rows, list(rows[0]), spare=spare.split())

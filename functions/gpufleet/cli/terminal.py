@@ -27,8 +27,9 @@ _PROSE_WIDTHS = 36, 56
 _SHORTEST_NAME = 20
 """An EC2 instance id, an IPv4 address and a time are never shortened."""
 _COMFORTABLE_NAME = 24
-_SHORTEST_ID = 40
-"""Nor is a UUID or a scope of usual length, which may have to be typed."""
+_UUID = 36
+"""Nor is an id up to this long, which may have to be typed."""
+_SHORTEST_SCOPE = 40
 _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC|-")
 _WORD = re.compile(r" *(?:`[^`]*`|[^ ])+")
 _SHORT = re.compile(r"(.+)/(?!\1$)")
@@ -86,16 +87,17 @@ class _Column:
     @cached_property
     def least(self) -> int:
         """The narrowest that it can be with no cell that could be taken for another."""
-        is_typed = self.name.rpartition("_")[2] == "id" and self.whole <= _SHORTEST_ID
-        start = max(_SHORTEST_ID if is_typed or self.name == "scope" else _SHORTEST_NAME, self.title_width)
-        if self.is_numeric or start >= self.whole:
+        is_typed = self.name.rpartition("_")[2] == "id" and self.whole <= _UUID
+        start = max(_SHORTEST_SCOPE if self.name == "scope" else _SHORTEST_NAME, self.title_width)
+        if self.is_numeric or is_typed or start >= self.whole:
             return self.whole
         return start + bisect_left(range(start, self.whole), True, key=lambda w: bool(self._short.within(w)))
 
-    @property
+    @cached_property
     def comfortable(self) -> int:
-        if self.is_prose:
-            return min(self.whole, max(_PROSE_WIDTHS[0], self.whole // 2), _PROSE_WIDTHS[1])
+        if self.is_prose:  # Half of a name would read as another, so its longest word must fit.
+            usual = min(self.whole, max(_PROSE_WIDTHS[0], self.whole // 2), _PROSE_WIDTHS[1])
+            return max([usual, *map(cell_len, {word for cell in self.distinct for word in cell.split()})])
         return max(self.least, min(self.whole, _COMFORTABLE_NAME))
 
     def shorten(self) -> None:

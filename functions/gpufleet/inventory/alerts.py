@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from gpufleet.errors import UsageError
 from gpufleet.inventory.filters import Filter
+from gpufleet.inventory.listing import stale_heads
 from gpufleet.model.head import Head, OpenAlert
 from gpufleet.model.snapshot import Snapshot, groups_by_id, nodes_by_id
 from gpufleet.store.damage import Damage
@@ -30,13 +32,24 @@ class AlertRow(Model):
 
 
 def read_alerts(ledger: Ledger, now: datetime, wanted: Filter) -> list[AlertRow]:
-    damage, silences = Damage(), silences_in_force(ledger.objects, now)
+    if wanted.states:
+        raise UsageError("an alert has no state; choose by its cluster, group or node instead")
+    damage = Damage()
+    return damage.checked(
+        alerts_in(ledger, ledger.sound_heads(damage, wanted.allows_cloud), now, wanted, damage)
+    )
+
+
+def alerts_in(
+    ledger: Ledger, heads: Sequence[Head], now: datetime, wanted: Filter, damage: Damage
+) -> list[AlertRow]:
+    """Worst first."""
+    heads = [head for head in heads if head.health.alerts]
+    silences = silences_in_force(ledger.objects, now) if heads else []
 
     def rows_of(head: Head) -> list[AlertRow]:
         is_silenced = silenced_in(ledger, head, silences)
-        alerts: Sequence[OpenAlert] = head.health.alerts
-        if alerts and any(vars(wanted).values()):
-            alerts = _allowed(wanted, head, ledger.snapshot(head))
+        alerts = head.health.alerts if wanted.is_empty else _allowed(wanted, head, ledger.snapshot(head))
         return [
             AlertRow.model_validate(
                 vars(alert)
@@ -49,16 +62,13 @@ def read_alerts(ledger: Ledger, now: datetime, wanted: Filter) -> list[AlertRow]
             for alert in alerts
         ]
 
-    rows = [row for found in ledger.each_head(rows_of, damage, wanted.allows_cloud) for row in found]
-    return damage.checked(
-        sorted(rows, key=lambda row: (row.severity != "critical", row.raised_at, row.scope))
-    )
+    rows = [row for found in damage.each(rows_of, heads) for row in found]
+    return sorted(rows, key=lambda row: (row.severity != "critical", row.raised_at, row.scope))
 
 
-def stale_scopes(ledger: Ledger, now: datetime, wanted: Filter) -> list[str]:
+def unread_scopes(ledger: Ledger, now: datetime, wanted: Filter) -> list[str]:
     """Those that may lack an alert, because they are not being read."""
-    heads = (head for head in ledger.sound_heads(Damage()) if wanted.allows_scope(head.where))
-    return [head.scope for head in heads if not head.retired and head.reads.is_stale(now)]
+    return [head.scope for head in stale_heads(ledger, now, wanted) if head.reads.is_stale(now)]
 
 
 def _allowed(wanted: Filter, head: Head, snapshot: Snapshot) -> list[OpenAlert]:

@@ -1,16 +1,20 @@
-"""What is held, what is broken or short, and how fresh each scope is."""
+"""What is held, what is broken, short or coming up, and how fresh each scope is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Literal
 
+from gpufleet.config import Config
+from gpufleet.inventory.alerts import AlertRow, alerts_in
 from gpufleet.inventory.filters import Filter
-from gpufleet.inventory.listing import read_scopes
+from gpufleet.inventory.known_names import KnownNames
+from gpufleet.inventory.listing import ClusterView, read_scopes, views_of
 from gpufleet.model.head import Head
-from gpufleet.model.scope import Scope
-from gpufleet.model.snapshot import Packed, PackedCluster
+from gpufleet.model.names import Patterns
+from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet_schemas import Node
@@ -23,6 +27,7 @@ class GpuTotal(Model):
     nodes: int
     held_gpus: Quantity
     ready_gpus: Quantity
+    stale_gpus: Quantity
 
 
 class Broken(Model):
@@ -33,6 +38,9 @@ class Broken(Model):
     name: str | None
     reason: str | None
     stale: bool
+    cluster_id: str
+    since: datetime | None = None
+    gpus: Quantity | None = None
 
 
 class Short(Model):
@@ -42,6 +50,27 @@ class Short(Model):
     ready_nodes: int
     desired_nodes: int
     alerting: bool
+    stale: bool
+    cluster_id: str
+    group_id: str
+    since: datetime | None
+    """By observed time, so it is later than the truth if there were gaps."""
+    gpus: Quantity | None
+    """Those of the nodes that it lacks."""
+
+
+class Upcoming(Model):
+    """The end of a group's capacity, or a cluster's maintenance of one day."""
+
+    due_at: datetime
+    kind: Literal["capacity_ends", "maintenance"]
+    cloud: str
+    cluster_name: str | None
+    group: str | None = None
+    subject: str
+    """The group's or the cluster's id."""
+    nodes: int
+    gpus: Quantity
     stale: bool
 
 
@@ -62,12 +91,20 @@ class ScopeStatus(Model):
     configured: bool
     errors: list[str]
     warnings: list[str]
+    complete_at: datetime | None
+    """When every cluster was last read."""
+    overdue: bool
+    """No sync has read it for three intervals."""
+    stale_gpus: Quantity
 
 
 class Status(Model):
     time: datetime
     held_gpus: Quantity
     ready_gpus: Quantity
+    """Of fresh records only."""
+    stale_gpus: Quantity
+    """Held when last seen, in whatever state."""
     uncounted_nodes: int
     """Held nodes of an unrecognised machine type, which the totals leave out."""
     open_incidents: int
@@ -76,6 +113,10 @@ class Status(Model):
     short: list[Short]
     scopes: list[ScopeStatus]
     blind_spots: list[ScopeBlindSpot]
+    alerts: list[AlertRow]
+    upcoming: list[Upcoming]
+    config_problems: list[str]
+    """Tables of the config that name what does not exist."""
 
 
 def is_held(node: Packed[Node]) -> bool:
@@ -83,76 +124,105 @@ def is_held(node: Packed[Node]) -> bool:
     return waiting or node.state in ("ready", "maintenance", "failed")
 
 
-def read_status(
-    ledger: Ledger, now: datetime, wanted: Filter, configured: Callable[[Scope], bool], bus: str | None
-) -> Status:
-    held: dict[tuple[str, str], list[Packed[Node]]] = defaultdict(list)
-    broken: list[Broken] = []
-    short: list[Short] = []
-    blind_spots: list[ScopeBlindSpot] = []
-    scopes, uncounted, incidents = [], 0, 0
+def read_status(ledger: Ledger, config: Config, now: datetime, wanted: Filter, known: KnownNames) -> Status:
     damage = Damage()
-    for head, snapshot in read_scopes(ledger, wanted, damage):
-        if head.retired:
-            continue
-        cloud, shown = head.where.cloud, set()
-        for id, whole in snapshot.items():
-            packed, stale = wanted.narrow(whole), head.reads.is_stale(now, id)
-            if packed is None:
-                continue
-            shown.add(id)
-            for node in filter(is_held, packed.nodes.values()):
-                uncounted += node.gpu_count is None
-                if node.gpu_count:
-                    held[cloud, node.gpu_model or ""].append(node)
-            broken += _broken(cloud, packed, stale)
-            short += (group for group in _short(head, whole, stale, now) if group.group in packed.groups)
-        blind_spots += (ScopeBlindSpot(scope=head.scope, **vars(each)) for each in head.reads.blind_spots)
-        incidents += sum(open.cluster_id in shown for open in head.health.incidents)
-        nodes = sum(len(packed.nodes) for packed in snapshot.values())
-        scopes.append(_scope_status(head, now, len(snapshot), nodes, configured(head.where), bus))
-    gpus = [
-        GpuTotal(
-            cloud=cloud,
-            gpu_model=model or None,
-            nodes=len(members),
-            held_gpus=sum(node.gpu_count or 0 for node in members),
-            ready_gpus=sum(node.gpu_count or 0 for node in members if node.state == "ready"),
-        )
-        for (cloud, model), members in sorted(held.items())
+    read = [
+        (head, snapshot)
+        for head, snapshot in read_scopes(ledger, wanted, damage)
+        if not head.retired and wanted.allows_scope(head.where)
     ]
+    shown: list[tuple[Head, ClusterView]] = []
+    short: list[Short] = []
+    scopes, incidents = [], 0
+    for head, snapshot in read:
+        views = []
+        for whole in views_of(head, snapshot, now):
+            if packed := wanted.narrow(whole.packed):
+                views.append(whole._replace(packed=packed))
+                short += (group for group in _short(head, whole, now) if group.group in packed.groups)
+        ids = {view.packed.cluster.id for view in views}
+        incidents += sum(open.cluster_id in ids for open in head.health.incidents)
+        shown += ((head, view) for view in views)
+        scopes.append(_scope_status(head, snapshot, views, config, now))
+    gpus = _totals(shown)
+    upcoming = (due for head, view in shown for due in _upcoming(head, view, now, config.warn_before))
+    heads = [head for head, _ in read]
     status = Status(
         time=now,
         held_gpus=sum(total.held_gpus for total in gpus),
         ready_gpus=sum(total.ready_gpus for total in gpus),
-        uncounted_nodes=uncounted,
+        stale_gpus=sum(total.stale_gpus for total in gpus),
+        uncounted_nodes=sum(node.gpu_count is None for _, view in shown for node in _held(view.packed)),
         open_incidents=incidents,
         gpus=gpus,
-        broken=broken,
+        broken=[each for head, view in shown for each in _broken(head, view)],
         short=short,
         scopes=scopes,
-        blind_spots=blind_spots,
+        blind_spots=[
+            ScopeBlindSpot(scope=head.scope, **vars(each))
+            for head in heads
+            for each in head.reads.blind_spots
+        ],
+        alerts=alerts_in(ledger, heads, now, replace(wanted, states=Patterns()), damage),
+        upcoming=sorted(upcoming, key=lambda due: due.due_at),
+        config_problems=[f"{table}: {problem}" for table, problem in known.config_problems(config)],
     )
     return damage.checked(status)
 
 
-def _broken(cloud: str, packed: PackedCluster, stale: bool) -> Iterator[Broken]:
-    broken = partial(Broken, cloud=cloud, cluster_name=packed.cluster.name, stale=stale)
-    failed = [packed.cluster.record()] if packed.cluster.state == "failed" else []
-    nodes = [node.record() for node in packed.nodes.values() if node.state == "failed"]
-    for cluster in failed:
-        yield broken(record_type="cluster", id=cluster.id, name=cluster.name, reason=cluster.state_reason)
-    for node in nodes:
+def _held(packed: PackedCluster) -> Iterator[Packed[Node]]:
+    return filter(is_held, packed.nodes.values())
+
+
+def _totals(shown: Sequence[tuple[Head, ClusterView]]) -> list[GpuTotal]:
+    counts: dict[tuple[str, str], dict[str, Quantity]] = defaultdict(lambda: defaultdict(int))
+    for head, view in shown:
+        cloud = head.where.cloud
+        for node in _held(view.packed):
+            if node.gpu_count:
+                count = counts[cloud, node.gpu_model or ""]
+                count["nodes"] += 1
+                count["held"] += node.gpu_count
+                count["stale" if view.is_stale(node) else str(node.state)] += node.gpu_count
+    return [
+        GpuTotal(
+            cloud=cloud,
+            gpu_model=model or None,
+            nodes=count["nodes"],
+            held_gpus=count["held"],
+            ready_gpus=count["ready"],
+            stale_gpus=count["stale"],
+        )
+        for (cloud, model), count in sorted(counts.items())
+    ]
+
+
+def _broken(head: Head, view: ClusterView) -> Iterator[Broken]:
+    cluster = view.packed.cluster
+    broken = partial(
+        Broken, cloud=head.where.cloud, cluster_name=cluster.name, cluster_id=cluster.id, stale=view.stale
+    )
+    if cluster.state == "failed":
+        reason = cluster.record().state_reason
+        yield broken(record_type="cluster", id=cluster.id, name=cluster.name, reason=reason)
+    for node in (each.record() for each in view.packed.nodes.values() if each.state == "failed"):
         yield broken(
-            record_type="node", id=node.id, name=node.name or node.instance_id, reason=node.state_reason
+            record_type="node",
+            id=node.id,
+            name=node.name or node.instance_id,
+            reason=node.state_reason,
+            since=view.down_since.get(node.id),
+            gpus=node.gpu_count,
         )
 
 
-def _short(head: Head, packed: PackedCluster, stale: bool, now: datetime) -> Iterator[Short]:
+def _short(head: Head, view: ClusterView, now: datetime) -> Iterator[Short]:
+    packed = view.packed
     ready = Counter(node.group for node in packed.nodes.values() if node.state == "ready")
     alerting = {alert.subject for alert in head.health.alerts if alert.name == "group.short"}
     for name, group in packed.groups.items():
-        if ready[name] < (packed.wanted(name, now) or 0):
+        if (missing := (packed.wanted(name, now) or 0) - ready[name]) > 0:
+            seconds, per_node = head.health.short_seconds.get(group.id), group.record().gpus_per_node
             yield Short(
                 cloud=head.where.cloud,
                 cluster_name=packed.cluster.name,
@@ -160,21 +230,51 @@ def _short(head: Head, packed: PackedCluster, stale: bool, now: datetime) -> Ite
                 ready_nodes=ready[name],
                 desired_nodes=group.desired_nodes or 0,
                 alerting=group.id in alerting,
-                stale=stale,
+                stale=view.stale,
+                cluster_id=packed.cluster.id,
+                group_id=group.id,
+                since=None if seconds is None else (head.time or now) - timedelta(seconds=seconds),
+                gpus=per_node and missing * per_node,
             )
 
 
+def _upcoming(head: Head, view: ClusterView, now: datetime, warn_before: timedelta) -> Iterator[Upcoming]:
+    """Maintenance that is late or under way is included for as long as the cloud shows its date."""
+    packed = view.packed
+
+    def due(nodes: Sequence[Packed[Node]], **fields: object) -> Upcoming:
+        where = {"cloud": head.where.cloud, "cluster_name": packed.cluster.name, "stale": view.stale}
+        size = {"nodes": len(nodes), "gpus": sum(node.gpu_count or 0 for node in nodes)}
+        return Upcoming.model_validate(where | size | fields)
+
+    for name, group in packed.groups.items():
+        ends_at = group.capacity_ends_at
+        if ends_at and ends_at - now <= warn_before and not packed.is_ending(name, now):
+            members = [node for node in _held(packed) if node.group == name]
+            yield due(members, due_at=ends_at, kind="capacity_ends", group=name, subject=group.id)
+    by_day = defaultdict(list)
+    for node in _held(packed):
+        if node.maintenance_at:
+            by_day[node.maintenance_at.date()].append(node)
+    for nodes in by_day.values():
+        first = min(node.maintenance_at for node in nodes if node.maintenance_at)
+        yield due(nodes, due_at=first, kind="maintenance", subject=packed.cluster.id)
+
+
 def _scope_status(
-    head: Head, now: datetime, clusters: int, nodes: int, configured: bool, bus: str | None
+    head: Head, snapshot: Snapshot, shown: Sequence[ClusterView], config: Config, now: datetime
 ) -> ScopeStatus:
     return ScopeStatus(
         scope=head.scope,
         read_at=head.reads.listing.read_at,
         stale=head.reads.has_stale(now),
-        clusters=clusters,
-        nodes=nodes,
-        unpublished=head.unpublished(bus),
-        configured=configured,
+        clusters=len(snapshot),
+        nodes=sum(len(packed.nodes) for packed in snapshot.values()),
+        unpublished=head.unpublished(config.bus),
+        configured=not config.sources or any(source.may_cover(head.where) for source in config.sources),
         errors=list(head.reads.errors),
         warnings=list(head.reads.warnings),
+        complete_at=head.reads.complete_at,
+        overdue=head.reads.listing.observed_until(now) != now,
+        stale_gpus=sum(n.gpu_count or 0 for view in shown for n in _held(view.packed) if view.is_stale(n)),
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
-from gpufleet.errors import StoreError
+from gpufleet.errors import NoSuchStoreError, StoreError
 from gpufleet.store.objects import Entry, Objects, Stored, bucket_and_prefix
 from gpufleet.support.aws import aws_errors, explain, own_client
 
@@ -113,8 +113,9 @@ class S3Objects(Objects):
         try:
             yield
         except aws_errors() as error:
-            advice = _ADVICE.get(_code(error), "") if isinstance(error, ClientError) else ""
-            raise StoreError(f"cannot {verb} {self.address(key)}: {explain(error)}.{advice}") from None
+            code = _code(error) if isinstance(error, ClientError) else ""
+            kind = NoSuchStoreError if code == "NoSuchBucket" else StoreError
+            raise kind(f"cannot {verb} {self.address(key)}: {explain(error)}.{_ADVICE.get(code, '')}") from None
 
 
 def _code(error: ClientError) -> str:
