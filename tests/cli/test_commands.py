@@ -46,6 +46,7 @@ def test_status_adds_up_and_says_what_is_wrong(two_clouds, gpufleet):
     assert [(s["ready_nodes"], s["desired_nodes"]) for s in status["short"]] == [(2, 3)]
     table = gpufleet("status").out
     assert table.startswith("32 of 40 GPUs ready") and "Xid 79" in table and "fresh" in table
+    assert "Xid 79, since " in gpufleet("nodes", "--state", "failed").out
     theirs = gpufleet("status", "--owner", "speech", "-o", "json").json
     assert (theirs["held_gpus"], theirs["broken"], theirs["short"]) == (16, [], [])
 

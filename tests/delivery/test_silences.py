@@ -31,15 +31,13 @@ def test_a_silence_covers_an_alert_only_if_it_covers_all_that_the_alert_is_about
         ({"cloud": "gcp"}, ""),
         ({"cluster": "tr*"}, "train"),
         ({"cluster": "train", "owner": "speech"}, ""),
-        ({"owner": "Speech"}, "tune"),
+        ({"owner": " speech"}, "tune"),
         ({"label": {"team": "vision"}}, "train"),
         ({"label": {"team": "vision", "stage": "test"}}, ""),
         ({"group": train.groups[0].name, "cluster": ["tune", "train"]}, "train tune"),
         ({"node": first}, ""),
         ({"node": [first, second]}, "train"),
     ]:
-        if "node" in filters or "region" in filters:
-            continue  # TERM
         silence = fleet.silence("1h", "planned work", **filters)
         assert " ".join(sorted(name for (_, name), yes in silenced(fleet).items() if yes)) == expected, (
             filters

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from gpufleet.config.subscription import ALERTS, CRITICAL, SEVERITIES, FilterKeys, Subscription, names_for
 from gpufleet.model.change_set import PackedEvent
-from gpufleet_schemas import Cluster, EventData, Node
+from gpufleet_schemas import EventData
 from gpufleet_schemas.events import EVENT_NAMES, EVENT_SOURCE, RESOLUTIONS, TYPE_PREFIX, Event
 
 MAX_PATTERN_CHARACTERS = 2048
@@ -22,19 +22,11 @@ _TEST = "test"
 _CALMEST_FIRST = ("node.changed", *RESOLUTIONS.values(), *EVENT_NAMES)
 
 Conditions = dict[str, tuple[str, ...]]
-"""Each field must hold one of its values. A field is `name`, `state`, or one of the event's `data`."""
+"""Each field must hold one of its values. A field is `name`, or one of the event's `data`."""
 
 
 class EventFilter(FilterKeys):
     """An event must pass every key that is set. An alert that passes brings its resolution."""
-
-    # Commands that read the store have these too; a subscription does not.
-    groups: tuple[str, ...] = ()
-    states: tuple[str, ...] = ()
-    gpu_models: tuple[str, ...] = ()
-    """In lower case."""
-    labels: tuple[tuple[str, str], ...] = ()
-    """The event's record must have them all."""
 
     @classmethod
     def of(cls, subscription: Subscription) -> Self:
@@ -46,30 +38,13 @@ class EventFilter(FilterKeys):
                 keys["min_severity"] = subscription.min_severity or CRITICAL
         return cls.model_validate(keys)
 
-    def matches(self, event: Event, cluster_ids: Iterable[str | None] = ()) -> bool:
-        """`clusters` also matches any of `cluster_ids`. The bus knows a cluster only by its name."""
-        data, record = event.data, event.data.record
-        labels = record.labels if isinstance(record, Cluster | Node) else {}
-        derived = {
-            "name": event.name,
-            "clusters": (*data.clusters, *cluster_ids),
-            "state": record.state if record else None,
-            "gpu_model": (data.gpu_model or "").lower(),
-        }
-        fields = vars(data) | derived
-        return (
-            _holds(self._required, fields)
-            and any(_holds(way, fields) for way in self._ways_in)
-            and all(labels.get(key) == value for key, value in self.labels)
-        )
+    def matches(self, event: Event) -> bool:
+        fields = vars(event.data) | {"name": event.name}
+        return _holds(self._required, fields) and any(_holds(way, fields) for way in self._ways_in)
 
-    def sieve(self, cluster_ids: Iterable[str] = ()) -> Callable[[bytes], bool]:
-        """A quick test of an event's JSON, which fails only for events that `matches` would refuse.
-
-        `cluster_ids` are the names and ids of any clusters that `clusters` may name in another way.
-        """
-        required = self._required | _given(clusters=self.clusters and (*self.clusters, *cluster_ids))
-        needed = _texts_of(required)
+    def sieve(self) -> Callable[[bytes], bool]:
+        """A quick test of an event's JSON, which fails only for events that `matches` would refuse."""
+        needed = _texts_of(self._required)
         ways = [(way.get("name"), _texts_of(way)) for way in self._ways_in]
 
         def may_match(line: bytes) -> bool:
@@ -83,8 +58,6 @@ class EventFilter(FilterKeys):
 
     def pattern(self) -> dict[str, Any]:
         """The EventBridge pattern for the events that `matches` accepts."""
-        if self.groups or self.states or self.gpu_models or self.labels:
-            raise ValueError("a rule can be made only of the keys that a subscription has")
         pattern: dict[str, Any] = {"source": [EVENT_SOURCE]}
         if len(self._ways_in) == 1:
             return pattern | _as_pattern(self._required | self._ways_in[0])
@@ -92,8 +65,7 @@ class EventFilter(FilterKeys):
 
     @cached_property
     def _required(self) -> Conditions:
-        routed = _given(cloud=self.clouds, clusters=self.clusters, owners=self.owners)
-        return routed | _given(group=self.groups, state=self.states, gpu_model=self.gpu_models)
+        return _given(cloud=self.clouds, clusters=self.clusters, owners=self.owners)
 
     @cached_property
     def _ways_in(self) -> list[Conditions]:
@@ -179,7 +151,7 @@ def _texts_of(conditions: Conditions) -> list[re.Pattern[bytes]]:
     return [
         re.compile("|".join(re.escape(f'"{value}"') for value in values).encode())
         for field, values in conditions.items()
-        if field not in ("name", "gpu_model") and all(json.dumps(value) == f'"{value}"' for value in values)
+        if field != "name" and all(json.dumps(value) == f'"{value}"' for value in values)
     ]
 
 

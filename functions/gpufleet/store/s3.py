@@ -115,7 +115,9 @@ class S3Objects(Objects):
         except aws_errors() as error:
             code = _code(error) if isinstance(error, ClientError) else ""
             kind = NoSuchStoreError if code == "NoSuchBucket" else StoreError
-            raise kind(f"cannot {verb} {self.address(key)}: {explain(error)}.{_ADVICE.get(code, '')}") from None
+            raise kind(
+                f"cannot {verb} {self.address(key)}: {explain(error)}.{_ADVICE.get(code, '')}"
+            ) from None
 
 
 def _code(error: ClientError) -> str:
