@@ -15,10 +15,10 @@ from gpufleet.clouds import cloud_named
 from gpufleet.config import Config, find_config, load_config, parse_config
 from gpufleet.delivery.filter import EventFilter, sample_event
 from gpufleet.errors import BusError, ConfigError, StoreError, UsageError
+from gpufleet.filters import Choice, Filter, FilterArguments
 from gpufleet.inventory import listing
 from gpufleet.inventory.alerts import AlertRow, read_alerts
 from gpufleet.inventory.event_log import EventLog
-from gpufleet.inventory.filters import Choice, Filter, FilterArguments
 from gpufleet.inventory.known_names import KnownNames
 from gpufleet.inventory.status import Status, read_status
 from gpufleet.model.head import Head

@@ -8,7 +8,7 @@ from gpufleet.cli import options
 from gpufleet.cli.output import Format, print_rows, say
 
 if TYPE_CHECKING:
-    from gpufleet.inventory.filters import FilterArguments
+    from gpufleet.filters import FilterArguments
 
 commands = typer.Typer()
 
@@ -21,8 +21,8 @@ def alerts(
     filters: "FilterArguments", output: options.Output = Format.table, config: options.ConfigFile = None
 ) -> None:
     """List the open alerts, worst first. Exit 1 if a scope is not being read, since it may lack some."""
+    from gpufleet.filters import Filter
     from gpufleet.inventory.alerts import AlertRow, unread_scopes
-    from gpufleet.inventory.filters import Filter
     from gpufleet.support.times import in_brief
 
     fleet = options.load_store(config, filters)

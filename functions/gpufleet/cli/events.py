@@ -13,8 +13,8 @@ from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
     from gpufleet.delivery.filter import EventFilter
+    from gpufleet.filters import FilterArguments
     from gpufleet.fleet import Fleet
-    from gpufleet.inventory.filters import FilterArguments
     from gpufleet_schemas import Event
 
 commands = typer.Typer()

@@ -11,7 +11,7 @@ from gpufleet.cli.output import as_json, say
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
-    from gpufleet.inventory.filters import FilterArguments
+    from gpufleet.filters import FilterArguments
     from gpufleet.inventory.listing import NodeRow
 
 commands = typer.Typer(

@@ -9,7 +9,7 @@ from gpufleet.cli import options
 from gpufleet.cli.output import Format, ValuesByColumn, asked_layout, print_rows
 
 if TYPE_CHECKING:
-    from gpufleet.inventory.filters import FilterArguments
+    from gpufleet.filters import FilterArguments
     from gpufleet_schemas.records import BaseRecord
 
 commands = typer.Typer()

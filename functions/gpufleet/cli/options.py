@@ -15,8 +15,8 @@ from gpufleet.cli.output import Format, Layout, laid_out, say
 from gpufleet.errors import NoSuchStoreError, PartialAnswerError, UsageError
 
 if TYPE_CHECKING:
+    from gpufleet.filters import FilterArguments
     from gpufleet.fleet import Fleet
-    from gpufleet.inventory.filters import FilterArguments
 
 
 R = TypeVar("R")
@@ -110,7 +110,7 @@ def none_found(what: str, given: Mapping[str, Any], when: str = "") -> str:
 
 def doubt_about(fleet: "Fleet", filters: "FilterArguments") -> str:
     """A sentence to follow `none_found`, if what was not found may only be unread."""
-    from gpufleet.inventory.filters import Filter
+    from gpufleet.filters import Filter
     from gpufleet.inventory.listing import stale_heads
 
     stale = stale_heads(fleet.ledger, fleet.now(), Filter.of(filters))

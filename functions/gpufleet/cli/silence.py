@@ -9,7 +9,7 @@ from gpufleet.cli.output import Format, print_rows, say
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
-    from gpufleet.inventory.filters import FilterArguments
+    from gpufleet.filters import FilterArguments
     from gpufleet.store.silences import Silence
 
 commands = typer.Typer()

@@ -22,7 +22,7 @@ from gpufleet.cli.output import (
 from gpufleet.support.values import counted
 
 if TYPE_CHECKING:
-    from gpufleet.inventory.filters import FilterArguments
+    from gpufleet.filters import FilterArguments
     from gpufleet.inventory.status import ScopeStatus, Status
 
 commands = typer.Typer()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from gpufleet.errors import UsageError
-from gpufleet.inventory.filters import Filter
+from gpufleet.filters import Filter
 from gpufleet.inventory.listing import stale_heads
 from gpufleet.model.head import Head, OpenAlert
 from gpufleet.model.snapshot import Snapshot, groups_by_id, nodes_by_id

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 from gpufleet.delivery.filter import EventFilter
 from gpufleet.errors import PartialAnswerError, StoreError
-from gpufleet.inventory.filters import Filter
+from gpufleet.filters import Filter
 from gpufleet.model.change_set import ChangeSet, PackedEvent
 from gpufleet.model.head import Head
 from gpufleet.model.names import Patterns

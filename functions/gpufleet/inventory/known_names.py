@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpufleet.config import Config
 from gpufleet.errors import PartialAnswerError
-from gpufleet.inventory.filters import FilterArguments, choices
+from gpufleet.filters import FilterArguments, choices
 from gpufleet.model.head import Head
 from gpufleet.model.names import Patterns, label_as_compared, names_of
 from gpufleet.model.snapshot import PackedCluster

@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
-from gpufleet.inventory.filters import Filter
+from gpufleet.filters import Filter
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
 from gpufleet.store.damage import Damage

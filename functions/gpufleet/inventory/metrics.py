@@ -7,7 +7,7 @@ from datetime import datetime
 from prometheus_client.core import GaugeMetricFamily
 
 from gpufleet.config import Config
-from gpufleet.inventory.filters import Filter
+from gpufleet.filters import Filter
 from gpufleet.inventory.listing import read_scopes
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import PackedCluster

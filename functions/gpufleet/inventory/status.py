@@ -8,8 +8,8 @@ from functools import partial
 from typing import Literal
 
 from gpufleet.config import Config
+from gpufleet.filters import Filter
 from gpufleet.inventory.alerts import AlertRow, alerts_in
-from gpufleet.inventory.filters import Filter
 from gpufleet.inventory.known_names import KnownNames
 from gpufleet.inventory.listing import ClusterView, read_scopes, views_of
 from gpufleet.model.head import Head
