@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from gpufleet_schemas.base import Model, Quantity, Time
-from gpufleet_schemas.records import Record
+from gpufleet_schemas.records import Record, Reservation
 
 EVENT_SOURCE = "gpufleet"
 """The `source` of the EventBridge envelope."""
@@ -19,6 +19,7 @@ RECORD_EVENTS = (
     "node.failed",
     "node.recovered",
 )
+RESERVATION_EVENTS = ("reservation.added", "reservation.changed", "reservation.removed")
 RESOLUTIONS = {
     "cluster.incident": "cluster.incident_resolved",
     "group.short": "group.restored",
@@ -27,7 +28,7 @@ RESOLUTIONS = {
     "maintenance.scheduled": "maintenance.resolved",
 }
 """Each alert, and the event that resolves it."""
-EVENT_NAMES = (*RECORD_EVENTS, "sync.baseline", *RESOLUTIONS, *RESOLUTIONS.values())
+EVENT_NAMES = (*RECORD_EVENTS, *RESERVATION_EVENTS, "sync.baseline", *RESOLUTIONS, *RESOLUTIONS.values())
 
 Severity = Literal["info", "warning", "critical"]
 Cause = Literal["cloud", "enrichment", "config"]
@@ -78,6 +79,8 @@ class Baseline(Model):
     failed_nodes: int
     broken: tuple[str, ...]
     """The ids of the first hundred failed clusters and nodes."""
+    reservations: int = 0
+    """They are in the header of the snapshot."""
     snapshot: str
     """The address of the snapshot that later record events apply to."""
 
@@ -87,7 +90,9 @@ class EventData(Model):
     severity: Severity | str
     cause: Cause | str = "cloud"
     record: Record | None = None
-    """The whole record; the last known one for a removal. Null for an event about a scope."""
+    """The whole record; the last known one for a removal. Null if it is about a scope or a reservation."""
+    reservation: Reservation | None = None
+    """The whole reservation that the event is about; the last known one for a removal."""
     changes: dict[str, Change] = Field(default_factory=dict)
     console_url: str | None = None
 

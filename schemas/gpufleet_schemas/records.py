@@ -32,6 +32,7 @@ ClusterKind = Literal[
     "instance_group",
     "unclustered",
 ]
+ReservationState = Literal["scheduled", "active", "ended"]
 Role = Literal["compute", "login", "controller"]
 PurchaseOption = Literal["on_demand", "spot", "reserved", "flex_start"]
 
@@ -138,7 +139,7 @@ class Reservation(Model):
     kind: str
     """What its cloud calls it, such as `capacity_block` or `training_plan`."""
     native_id: str
-    state: Literal["scheduled", "active", "ended"] | str
+    state: ReservationState | str
     machine_type: Text = None
     gpu_model: Text = None
     gpus_per_node: Quantity | None = None

@@ -48,6 +48,13 @@ def live_through_everything(harness):
     tune.nodes[0].maintenance_at = None
     harness.events()
 
+    world.add_reservation("aws", "spare", 2)
+    harness.events()
+    world.reservations[0].nodes = 4
+    harness.events()
+    world.reservations.clear()
+    harness.events()
+
     harness.weather.inject("denied")
     harness.sync_all()
     harness.sync_all(minutes=20)

@@ -5,11 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from gpufleet.clouds import cloud_named
 from gpufleet.config.subscription import SEVERITIES
 from gpufleet.delivery.filter import EventFilter, sample_event
-from gpufleet_schemas.events import EVENT_NAMES, RESOLUTIONS
+from gpufleet_schemas.events import EVENT_NAMES, RESERVATION_EVENTS, RESOLUTIONS
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
+UNSEEN = set(() if cloud_named("aws").reservation_operations else RESERVATION_EVENTS)
 ALERTS_AND_RESOLUTIONS = {*RESOLUTIONS, *RESOLUTIONS.values()}
 
 
@@ -30,8 +32,11 @@ filters = st.builds(
 @pytest.mark.parametrize(
     ("keys", "names"),
     [
-        ({}, set(EVENT_NAMES)),
-        ({"events": "*.removed"}, {"cluster.removed", "group.removed", "node.removed"}),
+        ({}, set(EVENT_NAMES) - UNSEEN),
+        (
+            {"events": "*.removed"},
+            {"cluster.removed", "group.removed", "node.removed", "reservation.removed"} - UNSEEN,
+        ),
         (
             {"events": ["gpufleet.Node.Failed", "group.short"]},
             {"node.failed", "group.short", "group.restored"},

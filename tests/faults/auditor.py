@@ -28,6 +28,10 @@ def records_of(objects, key):
     return {record["id"]: record for record in lines_of(objects, key)[1:]} if key else {}
 
 
+def reservations_of(objects, key):
+    return {each["id"]: each for each in lines_of(objects, key)[0]["reservations"]} if key else {}
+
+
 def name_of(event):
     return event["type"].removeprefix("gpufleet.")
 
@@ -37,8 +41,12 @@ def is_alert(event):
     return name_of(event) in (*RESOLUTIONS, *RESOLUTIONS.values())
 
 
+def is_reservation_event(event):
+    return name_of(event).startswith("reservation.")
+
+
 def is_record_event(event):
-    return name_of(event) != "sync.baseline" and not is_alert(event)
+    return name_of(event) != "sync.baseline" and not is_alert(event) and not is_reservation_event(event)
 
 
 def audit(auditors, journal, interval=INTERVAL):
@@ -58,7 +66,7 @@ def apply(records, event):
     if name_of(event).endswith(".removed"):
         records.pop(event["subject"], None)
     else:
-        records[event["subject"]] = event["data"]["record"]
+        records[event["subject"]] = event["data"]["record"] or event["data"]["reservation"]
 
 
 class Auditor:
@@ -67,7 +75,7 @@ class Auditor:
     def __init__(self):
         self.head = {"change_set": None, "snapshot": None, "run_id": None, "time": None, "last_event": 0}
         self.events, self.records, self.deliveries = [], {}, []
-        self.open_alerts = {}
+        self.reservations, self.open_alerts = {}, {}
         self.published = set()
         self._ids, self._delivered = set(), set()
         self._gpus, self._spans, self._last_reads = [], [], {}
@@ -155,6 +163,10 @@ class Auditor:
         assert head["last_event"] == len(self.events), "the head miscounts its events"
         if head["snapshot"] != before["snapshot"] or events:
             assert self.records == records_of(objects, head["snapshot"]), "events and snapshot differ"
+            assert self.reservations == reservations_of(objects, head["snapshot"]), "events and header differ"
+        whole = lines_of(objects, head["overflow"])[0] if head["overflow"] else head
+        in_head = {id: each["reservation"] for id, each in whole["reservations"].items()}
+        assert self.reservations == in_head, "events and the head's reservations differ"
         self.published = self._published(head, objects)
         assert self.published <= self._delivered, "the cursor passed an event that was never delivered"
         if head["run_id"] != before["run_id"]:
@@ -179,6 +191,7 @@ class Auditor:
             assert not any(name_of(each) == name for each in self.events), "there is a second baseline"
             assert self.head["listing"]["read_at"] and not self.head["retired"], "a baseline was invented"
             self.records = records_of(objects, self.head["snapshot"])
+            self.reservations = reservations_of(objects, self.head["snapshot"])
         elif name in RESOLUTIONS:
             alert = self.open_alerts.pop(data["alert_id"], None)
             assert alert == (RESOLUTIONS[name], event["subject"]), "an alert that is not open was resolved"
@@ -193,7 +206,8 @@ class Auditor:
             self.open_alerts[data["alert_id"]] = alert
         else:
             assert self.head["baseline"], "a record event came before the baseline"
-            apply(self.records, event)
+            assert bool(data["record"]) != is_reservation_event(event), "a mirror would misread an event"
+            apply(self.reservations if is_reservation_event(event) else self.records, event)
         self.events.append(event)
         self.new_events.append(event)
 

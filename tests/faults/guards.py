@@ -140,6 +140,8 @@ GUARDS = {
     "a silence holds an alert back": Guard(giving("False"), "Deliveries"),
     "a silenced alert is kept for later": Guard(skipped, "Deliveries"),
     "a subscription with another filter or target has its own cursor": Guard(giving("''"), "Deliveries"),
+    "a missing reservation is listed again": Guard(never),
+    "an unread reservation is kept": Guard(never),
     "a gap is recorded": Guard(skipped, "SyncsAndHistory"),
     "cleaning spares a sync in flight": Guard(giving("True"), "SyncsAndHistory"),
 }

@@ -22,7 +22,7 @@ from gpufleet.support.failures import Unavailable
 from gpufleet.sync.collect import pack_cluster
 from gpufleet.sync.commit import write_commit
 from gpufleet.sync.engine import new_run
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet_schemas import Cluster, Group, Node, Reservation
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
@@ -70,6 +70,7 @@ class Site:
     now: datetime = START
     interval: timedelta = HOUR
     records: dict = field(default_factory=dict)
+    reservations: dict = field(default_factory=dict)
     seen: list = field(default_factory=list)
     incidents: dict = field(default_factory=dict)
     opened_in: dict = field(default_factory=dict)
@@ -110,10 +111,18 @@ class Site:
             private_ip=f"10.0.0.{serial}",
         )
 
-    def change(self, id, **fields):
-        self.records[id] = self.records[id].model_copy(update=fields)
+    def reserve(self, name, nodes, used=0, **fields):
+        id = f"{self.scope}:reservation-{next(self.serials)}"
+        usual = {"kind": "reservation", "state": "active", "gpu_model": "H100", "gpus_per_node": 8}
+        given = {"id": id, "name": name, "native_id": name, "reserved_nodes": nodes, "used_nodes": used}
+        self.reservations[id] = Reservation(**self.scope._asdict() | usual | given | fields)
+        return id
 
-    def prepare(self, unread=(), unlisted=False):
+    def change(self, id, **fields):
+        held = self.reservations if id in self.reservations else self.records
+        held[id] = held[id].model_copy(update=fields)
+
+    def prepare(self, unread=(), unlisted=False, unread_reservations=False):
         """A sync that has read the head and the cloud, and has yet to write."""
         start, settings = self.ledger.head(self.scope), Settings(interval=self.interval)
         read, failed = {}, {}
@@ -124,7 +133,9 @@ class Site:
                 members = (self.of(model, cluster_id=cluster.id) for model in (Group, Node))
                 read[cluster.id] = pack_cluster(ClusterRead(cluster, *members), settings)
         is_down = unlisted and (read or failed)
-        found = Observation(Unavailable("down")) if is_down else Observation(None, read, failed)
+        answer = Unavailable("down") if unread_reservations else list(self.reservations.values())
+        found = Observation(None, read, failed, reservations={"ListReservations": answer})
+        found = Observation(Unavailable("down")) if is_down else found
         run = new_run(settings, start.head, self.now, "")
         return start, reconcile(run, start.head, self.ledger.snapshot(start.head), found)
 

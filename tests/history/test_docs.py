@@ -32,7 +32,7 @@ def test_every_table_is_listed_with_its_columns_and_their_types():
             documented[name] = {
                 column: type for type, columns in rows_of(section).items() for column in columns
             }
-    for kind in ("cluster", "group", "node"):  # the page names these once for all three
+    for kind in ("cluster", "group", "node", "reservation"):  # the page names these once for all
         documented[f"{kind}s"]["stale"] = FLAG.glue
         documented[f"{kind}_history"] |= {"valid_from": TIME.glue, "valid_to": TIME.glue}
     real = TABLES | {name: view for name, view in views().items() if not name.startswith("report_")}

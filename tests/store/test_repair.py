@@ -84,7 +84,7 @@ def test_any_one_object_is_mended_and_the_scope_carries_on(rig, store, kind, pla
     assert int(rig.events()[0].sequence) > head.chain.last_event
     ledger, head = rig.fleet.ledger, head_of(rig)
     change_sets = list(ChainReader(ledger, head).newest_first())[::-1]
-    whole = replayed(ledger.snapshot_lines(head.chain.baseline)[1], change_sets)
+    whole = replayed(ledger.contents(head.chain.baseline), change_sets).snapshot
     assert [r.record() for held in whole.values() for r in held] == [
         r.record() for held in ledger.snapshot(head).values() for r in held
     ]

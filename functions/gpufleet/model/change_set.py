@@ -44,7 +44,7 @@ class PackedEvent(NamedTuple):
 
 
 class Gap(Model):
-    """Time in which a cluster was not observed; with no cluster, the scope's list of clusters."""
+    """Time in which a cluster or a reservation was not observed; with no id, the list of clusters."""
 
     cluster_id: str | None
     start: Time

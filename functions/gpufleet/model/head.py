@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, PlainSerializer
 
 from gpufleet.model.clock import CLOUDS_TIME, Clock
 from gpufleet.model.evidence import Verdict
+from gpufleet.model.reservations import Reservations, Reserved
 from gpufleet.model.scope import Scope
 from gpufleet_schemas import EventData, Incident
 from gpufleet_schemas.base import Time
@@ -100,6 +101,8 @@ class Reads:
     """Where a scope has several listings, the kinds of cluster whose listing has ever answered."""
     failed_listings: Mapping[str, ReadStatus] = field(default_factory=dict)
     """Those of several listings that fail, by what they list."""
+    reservation_reads: Mapping[str, ReadStatus] = field(default_factory=dict)
+    """By the operation that lists them."""
     blind_spots: tuple[BlindSpot, ...] = ()
     excluded: tuple[str, ...] = ()
     """Clusters that exist but that filters leave out."""
@@ -108,6 +111,7 @@ class Reads:
     missing: Mapping[str, Time] = field(default_factory=dict)
     """Clusters and nodes that are kept although every read since this time has lacked them."""
     ever_held_clusters: bool = False
+    """Or reservations."""
     described_through: Time | None = None
     """When the daily round of per-node calls last moved on."""
     undescribed: tuple[str, ...] = ()
@@ -191,7 +195,7 @@ class OpenAlert:
     """Empty for an alert that format 1 stored."""
     due_at: Time | None = field(default=None, metadata=CLOUDS_TIME)
     covers: tuple[str, ...] = ()
-    """What else it speaks for: flapping nodes, clusters that fail alike, or days of maintenance."""
+    """What else it speaks for: flapping nodes, clusters that fail alike, days, or a reservation's groups."""
 
     @classmethod
     def of(
@@ -246,6 +250,8 @@ class Head:
     chain: Chain = field(default_factory=Chain)
     reads: Reads = field(default_factory=Reads)
     health: Health = field(default_factory=Health)
+    reservations: Mapping[str, Reserved] = field(default_factory=dict)
+    """By id."""
     clock: Clock = field(default_factory=Clock)
     cursors: Mapping[str, Cursor] = field(default_factory=dict)
     """By each bus's ARN, or its name until it is reached. A scope that has never had a bus has none."""
@@ -264,6 +270,21 @@ class Head:
     def trusted_time(self) -> datetime | None:
         """A time that has certainly come: the scope's own, or that from before an unconfirmed leap."""
         return self.clock.leap.start if self.clock.leap else self.time
+
+    @property
+    def known_reservations(self) -> Reservations:
+        return {id: each.reservation for id, each in self.reservations.items()}
+
+    def status_of(self, id: str) -> ReadStatus | None:
+        """How reading a cluster or a reservation has gone."""
+        if id in self.reservations:
+            return self.reads.reservation_reads.get(self.reservations[id].operation)
+        return self.reads.clusters.get(id)
+
+    def is_stale(self, now: datetime, id: str) -> bool:
+        """Of a cluster or a reservation."""
+        status = self.status_of(id)
+        return bool(self.reads.listing.error) or status is None or status.is_stale(now)
 
     def cursor(self, bus: str | None = None) -> Cursor | None:
         """The cursor of the bus with this ARN or name.

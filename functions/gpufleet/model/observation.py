@@ -10,7 +10,7 @@ from gpufleet.model.evidence import Evidence
 from gpufleet.model.head import BlindSpot
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
-from gpufleet_schemas import Cluster, Node
+from gpufleet_schemas import Cluster, Node, Reservation
 
 if TYPE_CHECKING:
     from gpufleet.support.failures import CloudError
@@ -110,6 +110,8 @@ class Observation:
     """Those that the config leaves out."""
     failed_listings: Mapping[str, "CloudError"] = field(default_factory=dict)
     """Those that failed, by what they list. Their known clusters are in `unread`."""
+    reservations: Mapping[str, "Sequence[Reservation] | CloudError"] = field(default_factory=dict)
+    """What each operation that lists them answered, or why it did not. Empty if the config wants none."""
     blind_spots: tuple[BlindSpot, ...] = ()
     evidence: Sequence[Evidence] = ()
     lockout: Lockout | None = None
@@ -121,3 +123,9 @@ class Observation:
     described_through: datetime | None = None
     undescribed: tuple[str, ...] | None = None
     """These two are None unless the per-node calls were made."""
+
+    @property
+    def holds_any(self) -> bool:
+        """Whether the scope has a cluster or a reservation."""
+        answers = (each for each in self.reservations.values() if not isinstance(each, Exception))
+        return bool(self.read or self.unread or any(answers))

@@ -9,13 +9,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cache
-from typing import Generic, TypeVar, cast
+from types import MappingProxyType
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from pydantic import TypeAdapter
 
 from gpufleet.model.change_set import Versioned
 from gpufleet.model.kinds import MACHINE_KINDS
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet.model.reservations import Reservations
+from gpufleet_schemas import Cluster, Group, Node, Reservation
 from gpufleet_schemas.base import Time
 
 R = TypeVar("R", bound=Cluster | Group | Node, covariant=True)
@@ -34,6 +36,7 @@ class SnapshotHeader(Versioned):
     last_event: int
     """Record events with a higher sequence apply on top of this snapshot."""
     records: int
+    reservations: tuple[Reservation, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,6 +57,7 @@ class Packed(Generic[R]):
     desired_nodes: int | None = None
     dynamic: bool = False
     purchase_option: str | None = None
+    reservation_id: str | None = None
     kind: str | None = None
     native_state: str | None = None
     capacity_ends_at: Time | None = None
@@ -121,6 +125,13 @@ class PackedCluster:
 
 Snapshot = Mapping[str, PackedCluster]
 """By cluster id."""
+
+
+class Contents(NamedTuple):
+    """All that a scope held at one commit."""
+
+    snapshot: Snapshot = MappingProxyType({})
+    reservations: Reservations = MappingProxyType({})
 
 
 def nodes_by_id(snapshot: Snapshot) -> dict[str, Packed[Node]]:

@@ -11,13 +11,14 @@ from gpufleet.model.change_set import FORMAT, ChangeSetHeader, PackedEvent
 from gpufleet.model.evidence import Evidence
 from gpufleet.model.head import Chain, Head, Reads, ReadStatus
 from gpufleet.model.observation import Observation, Run
-from gpufleet.model.snapshot import Snapshot, nodes_by_id
+from gpufleet.model.snapshot import Contents, Snapshot, nodes_by_id
 from gpufleet.reconcile.alerts import review_alerts
 from gpufleet.reconcile.clock import next_clock
 from gpufleet.reconcile.diff import Difference, Differences, compare, with_causes
 from gpufleet.reconcile.events import Context, baseline_draft, numbered, record_drafts
 from gpufleet.reconcile.holds import Accepted, accept, failing
 from gpufleet.reconcile.incidents import track_incidents
+from gpufleet.reconcile.reservations import AcceptedReservations, accept_reservations, reservation_drafts
 from gpufleet.reconcile.verdicts import Verdicts, news_in, reviewed, taken_in, with_faults, with_repairs
 
 
@@ -31,17 +32,22 @@ class Commit:
 
 
 def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> Commit:
-    ever_held = head.reads.ever_held_clusters or bool(found.read or found.unread)
-    accepted = accept(run, head.reads, previous, found, run.interval if ever_held else run.idle_interval)
+    interval = run.interval if head.reads.ever_held_clusters or found.holds_any else run.idle_interval
+    accepted = accept(run, head.reads, previous, found, interval)
     was_listed = not (found.error or found.is_retirement)
     clock, clock_warnings = next_clock(run, head, was_listed)
     verdicts = taken_in(head.health, news_in(found.evidence, head.health.verdicts, run.clock_time))
     verdicts = reviewed(run, verdicts, accepted.snapshot, accepted.observed.keys(), clock.leap)
+    reserved = accept_reservations(run, replace(head, clock=clock), found, interval)
     reads = _next_reads(run, head.reads, previous, found, accepted, clock_warnings)
+    reads = replace(reads, reservation_reads=reserved.reads)
     # A baseline waits until something can be read: an empty one would turn the fleet into `added` events.
     is_partial = found.unread or found.failed_listings
-    is_baseline = head.chain.snapshot is None and was_listed and bool(found.read or not is_partial)
-    return _commit(run, replace(head, clock=clock), previous, found, accepted, reads, verdicts, is_baseline)
+    is_baseline = (
+        head.chain.snapshot is None and was_listed and bool(found.read or reserved.held or not is_partial)
+    )
+    head = replace(head, clock=clock)
+    return _commit(run, head, previous, found, accepted, reserved, reads, verdicts, is_baseline)
 
 
 def reconcile_faults(run: Run, head: Head, previous: Snapshot, faults: Sequence[Evidence]) -> Commit:
@@ -60,7 +66,8 @@ def _unread_commit(
     reads = head.reads
     unchanged = Accepted(previous, reads.listing, reads.clusters, {}, reads.missing)
     head = replace(head, clock=next_clock(run, head, was_listed=False)[0])
-    return _commit(run, head, previous, found, unchanged, reads, verdicts, is_baseline=False)
+    reserved = AcceptedReservations.unchanged(head)
+    return _commit(run, head, previous, found, unchanged, reserved, reads, verdicts, is_baseline=False)
 
 
 def _commit(
@@ -69,6 +76,7 @@ def _commit(
     previous: Snapshot,
     found: Observation,
     accepted: Accepted,
+    reserved: AcceptedReservations,
     reads: Reads,
     verdicts: Verdicts,
     is_baseline: bool,
@@ -77,7 +85,7 @@ def _commit(
     if last.snapshot:
         current, differences = compare(previous, current)
         differences = with_causes(differences, head.reads, found, run.supplies)
-    snapshot_is_new = is_baseline or bool(differences)
+    snapshot_is_new = is_baseline or bool(differences or reserved.differences)
     snapshot_key = run.snapshot_key if snapshot_is_new else last.snapshot
 
     first_seen = nodes_by_id(current).values() if is_baseline else ()
@@ -85,17 +93,23 @@ def _commit(
     progress = track_incidents(run, head.health, current, accepted.observed.keys(), nodes, head.clock.leap)
     if run.traits.takes_evidence:
         verdicts = with_repairs(verdicts, progress.changed.values(), run.time)
-    context = Context(run, previous, current, found.moved, head.clock.leap)
+    next_head = replace(head, run_id=run.id, time=run.time, reads=reads, reservations=reserved.held)
+    before, after = (
+        Contents(previous, head.known_reservations),
+        Contents(current, next_head.known_reservations),
+    )
+    context = Context(run, before, after, found.moved, head.clock.leap)
     health, alerts = review_alerts(context, head.health, reads, found, accepted, progress)
     drafts = chain(
         [baseline_draft(context)] if is_baseline else (),
         record_drafts(context, differences, progress.stories, accepted.vanished),
+        () if is_baseline else reservation_drafts(context, reserved),
         alerts,
     )
     events = numbered(run, drafts, last.last_event + 1)
 
-    change_set, committed = None, last
-    if events or accepted.gaps or progress.changed:
+    change_set, committed, gaps = None, last, (*accepted.gaps, *reserved.gaps)
+    if events or gaps or progress.changed:
         change_set = ChangeSetHeader(
             format=FORMAT,
             scope=head.scope,
@@ -106,7 +120,7 @@ def _commit(
             baseline=is_baseline,
             first_event=last.last_event + 1,
             events=len(events),
-            gaps=tuple(accepted.gaps),
+            gaps=gaps,
             incidents=tuple(progress.changed.values()),
         )
         committed = Chain(
@@ -117,8 +131,9 @@ def _commit(
             last_event=last.last_event + len(events),
         )
     health = replace(health, not_ready=progress.not_ready, incidents=progress.open, verdicts=verdicts)
-    next_head = replace(head, run_id=run.id, time=run.time, chain=committed, reads=reads, health=health)
-    return Commit(next_head, current, snapshot_is_new, change_set, events)
+    return Commit(
+        replace(next_head, chain=committed, health=health), current, snapshot_is_new, change_set, events
+    )
 
 
 def _next_reads(
@@ -146,7 +161,7 @@ def _next_reads(
         excluded=tuple(sorted({*found.excluded, *still_excluded})),
         declared=tuple(sorted({*found.declared, *still_declared})),
         missing=accepted.missing,
-        ever_held_clusters=last.ever_held_clusters or bool(found.read or found.unread),
+        ever_held_clusters=last.ever_held_clusters or found.holds_any,
         described_through=found.described_through or last.described_through,
         undescribed=last.undescribed if found.undescribed is None else found.undescribed,
         warnings=warned,

@@ -83,11 +83,15 @@ def _compare(
         if before is None or after is None:
             differences.append(Difference(before, after))
         elif before.line != after.line:
-            if changes := dict(_changes(before.record(), after.record(), "")):
+            if changes := changes_between(before.record(), after.record()):
                 differences.append(Difference(before, after, changes))
             else:
                 same[id] = before
     return differences, same
+
+
+def changes_between(before: BaseModel, after: BaseModel) -> dict[str, Change]:
+    return dict(_changes(before, after, ""))
 
 
 def _changes(before: Any, after: Any, path: str) -> Iterator[tuple[str, Change]]:
@@ -137,7 +141,7 @@ def with_causes(
         else:
             answered = set(before.pending) - set(after.pending)
             learned = [path for operation in answered for path in supplies.get(operation, ())]
-            cause = "enrichment" if _only_learned(difference.changes.keys(), learned) else "cloud"
+            cause = "enrichment" if only_learned(difference.changes.keys(), learned) else "cloud"
         return replace(difference, cause=cause)
 
     clusters = [explained(each, {}) for each in differences.clusters]
@@ -157,7 +161,7 @@ def _cause_of_arrival(cluster_id: str, last: Reads) -> Cause:
     return "enrichment" if listed_but_never_read else "cloud"
 
 
-def _only_learned(changed: Set[str], learned: Sequence[str]) -> bool:
+def only_learned(changed: Set[str], learned: Sequence[str]) -> bool:
     if "state" in changed or "instance_id" in changed:
         return False
     explained = tuple(f"{path}." for path in (*learned, *_FROM_CATALOGUE, "pending", "owner"))

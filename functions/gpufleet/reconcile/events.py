@@ -1,7 +1,7 @@
 """Words a sync's events, and fills in their context so that a subscriber needs no second look-up."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,17 +9,22 @@ from gpufleet.model.change_set import PackedEvent
 from gpufleet.model.clock import Leap, waited
 from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.observation import Move, Run
-from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, Snapshot, nodes_by_id
+from gpufleet.model.reservations import gpus_in
+from gpufleet.model.snapshot import ENDS_EARLY_BY, Contents, Packed, Snapshot, nodes_by_id
 from gpufleet.reconcile.diff import Difference, Differences
 from gpufleet.reconcile.incident_table import NodeStory
 from gpufleet.support.values import counted, distinct, only
-from gpufleet_schemas import Baseline, Cluster, Event, EventData, Group, Node
+from gpufleet_schemas import Baseline, Change, Cluster, Event, EventData, Group, Node, Reservation
 from gpufleet_schemas.events import TYPE_PREFIX
 
 _MAX_PLAIN_EVENTS = 1000
 _MAX_SUMMARY_CHARACTERS = 400
 _MAX_BROKEN = 100
 _MAX_FIELDS_NAMED = 4
+
+
+Subject = Cluster | Group | Node | Reservation | None
+"""What an event is about. None is the scope."""
 
 
 class Draft(NamedTuple):
@@ -52,45 +57,60 @@ class Context:
     """What is known of the scope in this sync, as events tell it."""
 
     def __init__(
-        self, run: Run, previous: Snapshot, current: Snapshot, moved: Mapping[str, Move], leap: Leap | None
+        self, run: Run, before: Contents, after: Contents, moved: Mapping[str, Move], leap: Leap | None
     ) -> None:
-        self.run, self.current, self.moved = run, current, moved
+        self.run, self.previous, self.current, self.moved = run, before.snapshot, after.snapshot, moved
+        self.previous_reservations, self.reservations = before.reservations, after.reservations
         self.waited = partial(waited, now=run.time, leap=leap)
-        self.known: Snapshot = {**previous, **current}
+        self.known: Snapshot = {**self.previous, **self.current}
         """Every cluster of this sync, removed ones as they last were."""
-        self.previous = previous
         self.cluster = cache(self._cluster)
 
     def draft(
         self,
         name: str,
         summary: str,
-        record: Cluster | Group | Node | None = None,
+        record: Subject = None,
         *,
         subject: str | None = None,
         severity: str = "info",
         **data: Any,
     ) -> Draft:
         summary = " ".join(summary.split())[:_MAX_SUMMARY_CHARACTERS]
-        fields = self.run.scope._asdict() | self._about(record) | data
+        fields = self.run.scope._asdict() | {"record": record} | self._about(record) | data
         subject = subject or (record.id if record else str(self.run.scope))
-        return Draft(name, subject, EventData(summary=summary, severity=severity, record=record, **fields))
+        return Draft(name, subject, EventData(summary=summary, severity=severity, **fields))
 
     def group_counts(self, cluster_id: str, name: str) -> dict[str, Any]:
         group = self.current[cluster_id].groups.get(name) if cluster_id in self.current else None
         desired = group.desired_nodes if group else None
         return {"group": name, "group_ready": self._ready[cluster_id, name], "group_desired": desired}
 
+    def users_of(self, reservation: Reservation) -> Sequence[Packed[Node]]:
+        return self._users.get(reservation.id, ())
+
     def _cluster(self, id: str) -> Cluster | None:
         return self.known[id].cluster.record() if id in self.known else None
 
-    def _about(self, record: Cluster | Group | Node | None) -> dict[str, Any]:
+    def _about(self, record: Subject) -> dict[str, Any]:
         scope, console_url = self.run.scope, self.run.console_url
         if record is None:
             return {
                 "console_url": console_url(scope, None, None),
                 "clusters": distinct(held.cluster.name for held in self.known.values()),
                 "owners": distinct(each.owner for held in self.known.values() for each in held),
+            }
+        if isinstance(record, Reservation):
+            return {
+                "record": None,
+                "reservation": record,
+                "region": record.region,
+                "console_url": console_url(scope, None, None),
+                "clusters": distinct(self.known[n.cluster_id].cluster.name for n in self.users_of(record)),
+                "owner": record.owner,
+                "owners": distinct([record.owner]),
+                "gpu_model": record.gpu_model,
+                "gpus_affected": gpus_in(record, record.reserved_nodes),
             }
         cluster_id = record.id if isinstance(record, Cluster) else record.cluster_id
         held, node = self.known[cluster_id], record if isinstance(record, Node) else None
@@ -118,6 +138,13 @@ class Context:
     @cached_property
     def nodes(self) -> Mapping[str, Packed[Node]]:
         return nodes_by_id(self.current)
+
+    @cached_property
+    def _users(self) -> Mapping[str | None, Sequence[Packed[Node]]]:
+        users = defaultdict(list)
+        for node in nodes_by_id(self.known).values():
+            users[node.reservation_id].append(node)
+        return users
 
     @cached_property
     def _ready(self) -> Counter[tuple[str, str]]:
@@ -158,6 +185,7 @@ def baseline_draft(context: Context) -> Draft:
         failed_clusters=len(failed_clusters),
         failed_nodes=len(failed_nodes),
         broken=tuple((failed_clusters + failed_nodes)[:_MAX_BROKEN]),
+        reservations=len(context.reservations),
         snapshot=f"{run.store_address}/{run.snapshot_key}",
     )
     summary = (
@@ -245,12 +273,21 @@ def _record_draft(
 def _plain_verb(difference: Difference[Cluster | Group | Node]) -> tuple[str, str]:
     if not difference.changes:
         return "added" if difference.after else "removed", ""
-    for field in ("state", "desired_nodes"):
-        if change := difference.changes.get(field):
-            return "changed", f": {field} from {change.before} to {change.after}"
-    fields = list(difference.changes)
-    more = len(fields) - _MAX_FIELDS_NAMED
-    return "changed", f": {', '.join(fields[:_MAX_FIELDS_NAMED])}{f' and {more} more' if more > 0 else ''}"
+    return "changed", changes_in_words(difference.changes)
+
+
+def changes_in_words(changes: Mapping[str, Change]) -> str:
+    for field in ("state", "desired_nodes", "reserved_nodes", "used_nodes", "ends_at"):
+        if change := changes.get(field):
+            return f": {field} from {change.before} to {change.after}"
+    named, more = ", ".join(list(changes)[:_MAX_FIELDS_NAMED]), len(changes) - _MAX_FIELDS_NAMED
+    return named and f": {named}{f' and {more} more' if more > 0 else ''}"
+
+
+def reservation_in_words(reservation: Reservation) -> str:
+    gpus = gpus_in(reservation, reservation.reserved_nodes)
+    size = f" ({counted(gpus, 'GPU')})" if gpus else ""
+    return f"Reservation {reservation.name or reservation.native_id}{size}"
 
 
 def _because(record: Cluster | Node) -> str:

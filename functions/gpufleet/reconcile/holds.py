@@ -53,11 +53,11 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
     snapshot, statuses, observed, missing = {}, {}, {}, {}
     # An empty scope is read less often, and its first cluster must not turn that last wait into a gap.
     listing_interval = interval if last.ever_held_clusters else timedelta.max
-    listing, gaps, warnings = _fresh(last.listing, now, interval), [], []
+    listing, gaps, warnings = fresh(last.listing, now, interval), [], []
     if found.failed_listings:  # The list of clusters is not whole, so it has not been observed.
         listing = replace(last.listing, error=None, failing_since=None)
     else:
-        gaps += _gap(None, last.listing, last.listing.observed_until(now, listing_interval), now)
+        gaps += gap_until(None, last.listing, last.listing.observed_until(now, listing_interval), now)
 
     for id in sorted(previous.keys() | found.read.keys() | found.unread.keys()):
         status, before, after = last.clusters.get(id, ReadStatus()), previous.get(id), found.read.get(id)
@@ -83,7 +83,7 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
             if until and status.read_at and id in found.moved:  # From then on, the other scope counts it.
                 until = min(until, max(status.read_at, found.moved[id].since))
             # Guard: a gap is recorded.
-            gaps += _gap(id, status, until, now)
+            gaps += gap_until(id, status, until, now)
             if after:
                 untraced = [node for node in gone if _may_last(node) and node.id not in found.dead]
                 # Guard: a node that may be in an unread cluster is kept.
@@ -95,7 +95,7 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
                 missing |= {node: last.missing.get(node, now) for node in kept}
                 warnings += [_kept_warning(after, len(kept))] * bool(kept)
                 snapshot[id] = replace(after, nodes={**after.nodes, **kept}) if kept else after
-                statuses[id] = _fresh(status, now, interval, after.cluster.name)
+                statuses[id] = fresh(status, now, interval, after.cluster.name)
                 observed[id] = (until or now) - (status.read_at or now)
 
     elsewhere = nodes_by_id(snapshot)
@@ -200,7 +200,7 @@ def _kept_warning(held: PackedCluster, count: int) -> str:
     )
 
 
-def _fresh(last: ReadStatus, now: datetime, interval: timedelta, name: str | None = None) -> ReadStatus:
+def fresh(last: ReadStatus, now: datetime, interval: timedelta, name: str | None = None) -> ReadStatus:
     return ReadStatus(
         name, now, interval.total_seconds(), first_read_at=last.first_read_at or last.read_at or now
     )
@@ -211,7 +211,7 @@ def failing(status: ReadStatus, error: "CloudError", now: datetime) -> ReadStatu
     return replace(status, error=str(error), failing_since=since, cause=cause)
 
 
-def _gap(
+def gap_until(
     cluster_id: str | None, status: ReadStatus, observed_until: datetime | None, now: datetime
 ) -> list[Gap]:
     # A cluster that was listed before it could first be read existed, unobserved, from then on.

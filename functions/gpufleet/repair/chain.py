@@ -13,7 +13,8 @@ from gpufleet.errors import DamageError
 from gpufleet.model.change_set import FORMAT, ChangeSet, ChangeSetHeader, Gap
 from gpufleet.model.head import Chain, Head, Health
 from gpufleet.model.observation import Observation
-from gpufleet.model.snapshot import Snapshot, SnapshotHeader, from_lines, to_lines
+from gpufleet.model.reservations import ANY_OPERATION, reserved_anyhow
+from gpufleet.model.snapshot import Contents, SnapshotHeader, from_lines, to_lines
 from gpufleet.reconcile import Commit, reconcile
 from gpufleet.repair.draft import Fault
 from gpufleet.repair.state import health_after, reads_at, undone
@@ -96,14 +97,13 @@ class ChainRepair:
             self.ledger.objects.delete([key])
             self._report(key, "move it aside; the chain does not need it")
 
-    def records_after(self, place: int) -> Snapshot | None:
+    def records_after(self, place: int) -> Contents | None:
         """From the nearest snapshot before, plus events. None if there is no such snapshot."""
         for start in range(place, -1, -1):
             if (header := self.headers.get(self.keys[start])) is None:
                 break
             if header.snapshot is None or header.snapshot in self.snapshots:
-                lines = self.ledger.snapshot_lines(header.snapshot)[1] if header.snapshot else []
-                return replayed(lines, self.change_sets(start + 1, place + 1))
+                return replayed(self.ledger.contents(header.snapshot), self.change_sets(start + 1, place + 1))
             if header.baseline:
                 break
         return None
@@ -121,14 +121,14 @@ class ChainRepair:
         )
         return Chain(last.sequence, self.keys[place], last.snapshot, baseline, last_event_of(last))
 
-    def _records_from_later(self, place: int, earlier: Snapshot) -> Snapshot | None:
+    def _records_from_later(self, place: int, earlier: Contents) -> Contents | None:
         """From the nearest snapshot after, by turning events back."""
         for end in range(place, len(self.keys)):
             key = self.keys[end]
             if end > place and (key not in self.headers or self.headers[key].baseline):
                 break
             if (snapshot := self._snapshot_in_force(end)) in self.snapshots:
-                later = from_lines(self.ledger.snapshot_lines(snapshot)[1])
+                later = self.ledger.contents(snapshot)
                 return undone(later, map(self.reader.change_set, self.keys[end:place:-1]), earlier)
         return None
 
@@ -175,7 +175,7 @@ class ChainRepair:
         own, chain = name.key(SNAPSHOTS), self.chain_after(place - 1)
         time = self.snapshots[own].time if own in self.snapshots else name.time
         time = max(time, parent.time) if parent else time
-        before = self.records_after(place - 1) or {}
+        before = self.records_after(place - 1) or Contents()
         after = self._records_from_later(place, before)
         end = self._first_event_after(place)
         commit = None
@@ -213,7 +213,7 @@ class ChainRepair:
         self._report(key, remedy, missing + gap)
 
     def _reconciled(
-        self, name: CommitName, time: datetime, chain: Chain, place: int, before: Snapshot, after: Snapshot
+        self, name: CommitName, time: datetime, chain: Chain, place: int, before: Contents, after: Contents
     ) -> Commit:
         # Only the alerts on incidents follow from records alone.
         health = health_after(self.change_sets(0, place), before, time)
@@ -221,25 +221,29 @@ class ChainRepair:
         health = Health(health.not_ready, health.incidents, alerts=alerts)
         reads = reads_at(time, before, health, self.head.scope, self.settings.interval)
         head = Head(self.head.scope, time=time, chain=chain, reads=reads, health=health)
+        head = replace(head, reservations=reserved_anyhow(before.reservations))
         run = new_run(self.settings, head, time, self.ledger.objects.address("").rstrip("/"))
         run = replace(run, id=name.run_id, snapshot_key=name.key(SNAPSHOTS), shortfall_after=timedelta.max)
-        gone = frozenset(record.id for held in before.values() for record in held)
-        return reconcile(run, head, before, Observation(read=after, dead=gone))
+        gone = frozenset(record.id for held in before.snapshot.values() for record in held)
+        reservations = {ANY_OPERATION: list(after.reservations.values())}
+        found = Observation(read=after.snapshot, dead=gone, reservations=reservations)
+        return reconcile(run, head, before.snapshot, found)
 
     def _first_event_after(self, place: int) -> int | None:
         if later := [self.headers[key] for key in self.keys[place + 1 :] if key in self.headers]:
             return later[0].first_event
         return self.head.chain.last_event + 1 if self.head.chain.sequence else None
 
-    def _gaps(self, place: int, start: datetime, end: datetime, before: Snapshot) -> Iterator[Gap]:
+    def _gaps(self, place: int, start: datetime, end: datetime, before: Contents) -> Iterator[Gap]:
         """The lost change set may have ended gaps, so none of its time counts as observed."""
-        ends: dict[str | None, datetime] = dict.fromkeys((None, *before), end)
+        ends: dict[str | None, datetime] = dict.fromkeys((None, *before.snapshot, *before.reservations), end)
         # Gaps must not overlap: those that ended later, and those that are still open.
         for gap in (g for key in self.keys[place:] if key in self.headers for g in self.headers[key].gaps):
             if gap.cluster_id in ends:
                 ends[gap.cluster_id] = min(ends[gap.cluster_id], gap.start)
-        for id, status in ((None, self.head.reads.listing), *self.head.reads.clusters.items()):
-            if id in ends and status.read_at:
+        for id in ends:
+            status = self.head.status_of(id) if id else self.head.reads.listing
+            if status and status.read_at:
                 ends[id] = min(ends[id], status.read_at + timedelta(seconds=status.interval_seconds))
         return (Gap(cluster_id=id, start=start, end=end) for id, end in ends.items() if start < end)
 
@@ -251,11 +255,12 @@ class ChainRepair:
         if (records := None if self.needs_baseline else self.records_after(place)) is None:
             remedy = "work it out from a later snapshot, by turning the events back"
             lost = "the first value of any label or detail that changed in between"
-            records = self._records_from_later(place, {})
+            records = self._records_from_later(place, Contents())
         if records is None:
             remedy, lost = "let the next sync take a new baseline", "the records until then; the events stay"
             self.needs_baseline = self.has_new_history = True
-        lines = to_lines(records or {})
+        snapshot, reservations = records or Contents()
+        lines = to_lines(snapshot)
         maker = next((self.headers[k] for k in self.keys if self.headers[k].snapshot == key), header)
         self.snapshots[key] = made = SnapshotHeader(
             format=FORMAT,
@@ -264,6 +269,7 @@ class ChainRepair:
             time=maker.time,
             last_event=last_event_of(maker),
             records=len(lines),
+            reservations=tuple(reservations[id] for id in sorted(reservations)),
         )
         self.ledger.objects.put(key, pack(made, lines))
         self._report(key, remedy, lost)

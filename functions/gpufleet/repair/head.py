@@ -11,8 +11,9 @@ from gpufleet.history.tables.manifest import HeadNote, Manifest
 from gpufleet.model.change_set import FORMAT, ChangeSetHeader
 from gpufleet.model.clock import Clock, Leap, Rewind, no_later_than
 from gpufleet.model.head import FIRST_BUS, Chain, Cursor, Head, Health, Reads
+from gpufleet.model.reservations import ANY_OPERATION, reserved_anyhow
 from gpufleet.model.scope import Scope
-from gpufleet.model.snapshot import Snapshot
+from gpufleet.model.snapshot import Contents
 from gpufleet.reconcile.clock import is_behind, rewound
 from gpufleet.repair.chain import ChainRepair, last_event_of
 from gpufleet.repair.draft import Fault
@@ -48,12 +49,13 @@ def mend_scope(
     elif problem:
         health = _health(chain, head.time or now)
         head = replace(head, health=replace(health, short_seconds=head.health.short_seconds))
+        head = _with_reservations(head, _records(chain))
         ledger.objects.delete([head.overflow or ""])
         lost = "which removals were being held, and health evidence that is over two days old"
         faults.append(Fault(head.scope, problem, "rebuild open incidents and alerts from the chain", lost))
     if chain.needs_baseline:
         start = replace(head.chain, snapshot=None, baseline=None)
-        head = replace(head, chain=start, reads=Reads(), health=Health())
+        head = replace(head, chain=start, reads=Reads(), health=Health(), reservations={})
     if head.time and is_behind(head, now, config.interval):
         faults.append(_clock_fault(chain, head, head.time, now))
         head = rewound(head, now, now, read_evidence(ledger.objects, scope))
@@ -82,8 +84,17 @@ def _what_is_left(ledger: Ledger, scope: Scope) -> tuple[Head | None, str]:
             return None, error.problem
 
 
-def _records(chain: ChainRepair) -> Snapshot:
-    return {} if chain.needs_baseline else chain.records_after(len(chain.keys) - 1) or {}
+def _records(chain: ChainRepair) -> Contents:
+    return (None if chain.needs_baseline else chain.records_after(len(chain.keys) - 1)) or Contents()
+
+
+def _with_reservations(head: Head, contents: Contents) -> Head:
+    """Which operation lists each is lost, so all count as read when the least lately read were."""
+    reads = head.reads.reservation_reads
+    if answered := sorted((each.read_at, name) for name, each in reads.items() if each.read_at):
+        reads = {**reads, ANY_OPERATION: reads[answered[0][1]]}
+    reservations = reserved_anyhow(contents.reservations)
+    return replace(head, reads=replace(head.reads, reservation_reads=reads), reservations=reservations)
 
 
 def _health(chain: ChainRepair, time: datetime) -> Health:
@@ -138,6 +149,7 @@ def _rebuilt_head(
         chain=Chain(sequence, key, last.snapshot, last.baseline, last_event),
         reads=reads_at(time, _records(chain), health, str(scope), config.interval),
         health=health,
+        reservations=reserved_anyhow(_records(chain).reservations),
         clock=clock,
         cursors={bus: _resending(cursor, chain, last_event) for bus, cursor in known.items()},
     )

@@ -18,23 +18,23 @@ from gpufleet.model.head import (
     Reads,
     ReadStatus,
 )
-from gpufleet.model.snapshot import Snapshot, from_lines, groups_by_id, nodes_by_id
+from gpufleet.model.reservations import ANY_OPERATION
+from gpufleet.model.snapshot import Contents, Snapshot, from_lines, groups_by_id, nodes_by_id
 from gpufleet.reconcile.alerts.reads import is_of_several_clusters
 from gpufleet.store.chain import PARENTS_FIRST
-from gpufleet_schemas import Event, Incident
-from gpufleet_schemas.events import RECORD_EVENTS, RESOLUTIONS
+from gpufleet_schemas import Event, Incident, Reservation
+from gpufleet_schemas.events import RECORD_EVENTS, RESERVATION_EVENTS, RESOLUTIONS
 
 
-def undone(later: Snapshot, change_sets: Iterable[ChangeSet], earlier: Snapshot) -> Snapshot:
-    """The records before these change sets, which come newest first and lead to `later`.
+def undone(later: Contents, change_sets: Iterable[ChangeSet], earlier: Contents) -> Contents:
+    """What was held before these change sets, which come newest first and lead to `later`.
 
     Only plain columns are turned back. Labels and details that they changed are taken from `earlier`.
     """
-    held = {record.id: from_json(record.line) for cluster in later.values() for record in cluster}
-    known = {record.id: record.line for cluster in earlier.values() for record in cluster}
+    held, known = {id: from_json(line) for id, line in _lines(later).items()}, _lines(earlier)
     for change_set in change_sets:
         for name, data in reversed(list(_record_events(change_set))):
-            record, changes = data["record"], data["changes"]
+            record, changes = data["record"] or data["reservation"], data["changes"]
             if name.endswith(".removed"):
                 held[record["id"]] = record
             elif not changes:
@@ -47,12 +47,20 @@ def undone(later: Snapshot, change_sets: Iterable[ChangeSet], earlier: Snapshot)
                     | {field: old.get(field) for field in nested}
                     | {field: change["before"] for field, change in changes.items() if "." not in field}
                 )
-    in_order = sorted(held.values(), key=lambda record: PARENTS_FIRST[record["record_type"]])
-    return from_lines(map(to_json, in_order))
+    reservations = {id: Reservation(**each) for id, each in held.items() if "record_type" not in each}
+    records = (each for id, each in held.items() if id not in reservations)
+    in_order = sorted(records, key=lambda record: PARENTS_FIRST[record["record_type"]])
+    return Contents(from_lines(map(to_json, in_order)), reservations)
 
 
-def health_after(change_sets: Iterable[ChangeSet], snapshot: Snapshot, time: datetime) -> Health:
+def _lines(contents: Contents) -> dict[str, bytes]:
+    lines = {record.id: record.line for cluster in contents.snapshot.values() for record in cluster}
+    return lines | {id: to_json(each) for id, each in contents.reservations.items()}
+
+
+def health_after(change_sets: Iterable[ChangeSet], contents: Contents, time: datetime) -> Health:
     """The change sets come oldest first. For how long a group has been short is not in them."""
+    snapshot = contents.snapshot
     incidents: dict[str, Incident] = {}
     alerts: dict[str, OpenAlert] = {}
     left_service: dict[str, NotReady] = {}
@@ -86,7 +94,8 @@ def health_after(change_sets: Iterable[ChangeSet], snapshot: Snapshot, time: dat
         vacant_since = None if node and node.state != "terminating" else time
         open[id] = OpenIncident(incident, place.cluster_id, place.group, id, machine, vacant_since)
     groups = groups_by_id(snapshot)
-    subjects = {"group.short": groups, "capacity.expiring": groups, "maintenance.scheduled": snapshot}
+    capacity = {*groups, *contents.reservations}
+    subjects = {"group.short": {*groups}, "capacity.expiring": capacity, "maintenance.scheduled": {*snapshot}}
     return Health(
         not_ready={
             id: left_service.get(id) or NotReady(None, node.instance_id)
@@ -117,8 +126,9 @@ def _covered_by(alert: Event, snapshot: Snapshot) -> list[str]:
     return []
 
 
-def reads_at(time: datetime, snapshot: Snapshot, health: Health, scope: str, interval: timedelta) -> Reads:
+def reads_at(time: datetime, contents: Contents, health: Health, scope: str, interval: timedelta) -> Reads:
     """As if all was last read then, but for what `sync.stale` says had long been unreadable."""
+    snapshot, reservations = contents
     failing_since = {
         subject: alert.raised_at - FRESH_INTERVALS * interval
         for alert in health.alerts
@@ -135,11 +145,12 @@ def reads_at(time: datetime, snapshot: Snapshot, health: Health, scope: str, int
         listing=status(scope, None),
         clusters={id: status(id, held.cluster.name) for id, held in snapshot.items()},
         listed_kinds=tuple(sorted({held.cluster.record().kind for held in snapshot.values()})),
-        ever_held_clusters=bool(snapshot),
+        reservation_reads={ANY_OPERATION: status(scope, None)},
+        ever_held_clusters=bool(snapshot or reservations),
     )
 
 
 def _record_events(change_set: ChangeSet) -> Iterator[tuple[str, dict[str, Any]]]:
     for event in map(PackedEvent.of, change_set.events):
-        if event.name in RECORD_EVENTS:
+        if event.name in RECORD_EVENTS or event.name in RESERVATION_EVENTS:
             yield event.name, from_json(event.line)["data"]

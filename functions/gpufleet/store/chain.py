@@ -20,14 +20,15 @@ from gpufleet.errors import DamageError, UsageError
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader, Versioned
 from gpufleet.model.clock import no_later_than
 from gpufleet.model.head import Head
-from gpufleet.model.snapshot import Snapshot, from_lines, parse_line
+from gpufleet.model.snapshot import Contents, Snapshot, from_lines
 from gpufleet.store.formats import decode, skim, unpack
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key, sequence_of, sequence_prefix
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Stored
 from gpufleet.support.threads import run_each
+from gpufleet_schemas import Reservation
 from gpufleet_schemas.base import Time
-from gpufleet_schemas.events import RECORD_EVENTS, TYPE_PREFIX
+from gpufleet_schemas.events import RECORD_EVENTS, RESERVATION_EVENTS, TYPE_PREFIX
 
 _READ_AHEAD = 256
 _READ_AHEAD_BYTES = 2_000_000
@@ -84,9 +85,12 @@ class ChainReader:
         return (change_set for change_set in walk if change_set.header.time <= time)
 
     def snapshot_at(self, time: datetime) -> Snapshot:
-        """The exact records at a time, from a snapshot and the record events after it (guarantee 5)."""
+        return self.contents_at(time).snapshot
+
+    def contents_at(self, time: datetime) -> Contents:
+        """Exactly what was held at a time, from a snapshot and the events after it (guarantee 5)."""
         if self.head.time is None or time >= self.head.time:
-            return self.ledger.snapshot(self.head)
+            return self.ledger.contents(self.head.chain.snapshot)
         boundary = self.retention_boundary()[0]
         if boundary and time < boundary.since:
             raise UsageError(f"retention has deleted the history before {boundary.since:%Y-%m-%d %H:%M} UTC")
@@ -97,12 +101,12 @@ class ChainReader:
         for change_set in self.through(time, search_from=max(earlier, default=0)):
             key = change_set.header.snapshot
             if key is None or key in kept:
-                lines = self.ledger.snapshot_lines(key)[1] if key else []
-                return replayed(lines, later[::-1]) if later else from_lines(lines)
+                start = self.ledger.contents(key)
+                return replayed(start, later[::-1]) if later else start
             later.append(change_set)
         if later:
             raise DamageError(f"{self._scope} has no snapshot left from before {time}")
-        return {}
+        return Contents()
 
     def listed(self, prefix: str, first: int = 0, end: int | None = None) -> dict[str, CommitName]:
         """The snapshots or change sets from one sequence to before another, orphans included, by key."""
@@ -183,8 +187,10 @@ def _by_sequence(names: Mapping[str, CommitName]) -> dict[int, list[str]]:
     return dict(rivals)
 
 
-def replayed(lines: list[bytes], change_sets: Iterable[ChangeSet]) -> Snapshot:
-    held = {(PARENTS_FIRST[each.record_type], each.id): each.line for each in map(parse_line, lines)}
+def replayed(start: Contents, change_sets: Iterable[ChangeSet]) -> Contents:
+    records = (record for cluster in start.snapshot.values() for record in cluster)
+    held = {(PARENTS_FIRST[each.record_type], each.id): each.line for each in records}
+    reservations = dict(start.reservations)
     for event in (from_json(line) for change_set in change_sets for line in change_set.events):
         if (name := event["type"].removeprefix(TYPE_PREFIX)) in RECORD_EVENTS:
             record = event["data"]["record"]
@@ -193,4 +199,8 @@ def replayed(lines: list[bytes], change_sets: Iterable[ChangeSet]) -> Snapshot:
                 held.pop(key, None)  # After a repair, a record's arrival may be lost.
             else:
                 held[key] = to_json(record)
-    return from_lines(held[key] for key in sorted(held))
+        elif name == "reservation.removed":
+            reservations.pop(event["subject"], None)
+        elif name in RESERVATION_EVENTS:
+            reservations[event["subject"]] = Reservation.model_validate(event["data"]["reservation"])
+    return Contents(from_lines(held[key] for key in sorted(held)), reservations)

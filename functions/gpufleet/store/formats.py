@@ -17,6 +17,7 @@ from gpufleet.errors import DamageError, NewerFormatError
 from gpufleet.model.change_set import FORMAT, ChangeSetHeader, Versioned
 from gpufleet.model.evidence import Verdict
 from gpufleet.model.head import FIRST_BUS, EndedIncident, Head, Health, NotReady, OpenAlert, OpenIncident
+from gpufleet.model.reservations import Reserved
 from gpufleet.store.layout import CommitName
 from gpufleet_schemas.base import Model, Time
 
@@ -30,7 +31,7 @@ _CHUNK_BYTES = 1 << 18
 
 
 class Overflow(Versioned):
-    """The fields of a head that grow with the number of nodes."""
+    """The fields of a head that grow with the size of the fleet."""
 
     missing: Mapping[str, Time]
     undescribed: tuple[str, ...]
@@ -40,6 +41,7 @@ class Overflow(Versioned):
     verdicts: Mapping[str, Verdict]
     ended: tuple[EndedIncident, ...] = ()
     maintenance_since: Mapping[str, Time] = {}
+    reservations: Mapping[str, Reserved] = {}
 
 
 class _OverflowLine(Model):
@@ -73,7 +75,8 @@ def encode_head(head: Head) -> bytes:
     """A head is stored flat, so that a subscriber finds its `snapshot` at the top."""
     if head.overflow:
         reads = replace(head.reads, missing={}, undescribed=())
-        head = replace(head, reads=reads, health=Health(short_seconds=head.health.short_seconds))
+        health = Health(short_seconds=head.health.short_seconds)
+        head = replace(head, reads=reads, health=health, reservations={})
     fields = _head_adapter().dump_python(head, mode="json")
     parts = [fields.pop(name) for name in _HEAD_PARTS]
     return to_json({"format": FORMAT} | fields | {key: part[key] for part in parts for key in part})
@@ -91,6 +94,7 @@ def overflow_of(head: Head) -> Overflow:
         verdicts=health.verdicts,
         ended=health.ended,
         maintenance_since=health.maintenance_since,
+        reservations=head.reservations,
     )
 
 
@@ -131,6 +135,7 @@ def with_overflow(head: Head, more: Overflow) -> Head:
             ended=more.ended,
             maintenance_since=more.maintenance_since,
         ),
+        reservations=more.reservations,
     )
 
 

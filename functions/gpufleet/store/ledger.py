@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from gpufleet.errors import DamageError
 from gpufleet.model.head import Head
 from gpufleet.model.scope import Scope
-from gpufleet.model.snapshot import Snapshot, SnapshotHeader, from_lines
+from gpufleet.model.snapshot import Contents, Snapshot, SnapshotHeader, from_lines
 from gpufleet.store import layout
 from gpufleet.store.damage import Damage
 from gpufleet.store.formats import (
@@ -117,11 +117,15 @@ class Ledger:
         return header, lines
 
     def snapshot(self, head: Head) -> Snapshot:
-        if head.chain.snapshot is None:
-            return {}
-        lines = self.snapshot_lines(head.chain.snapshot)[1]
-        with refusing_corruption(self.objects.address(head.chain.snapshot)):
-            return from_lines(lines)
+        return self.contents(head.chain.snapshot).snapshot
+
+    def contents(self, key: str | None) -> Contents:
+        """Of a snapshot. Before the first, a scope holds nothing."""
+        if key is None:
+            return Contents()
+        header, lines = self.snapshot_lines(key)
+        with refusing_corruption(self.objects.address(key)):
+            return Contents(from_lines(lines), {each.id: each for each in header.reservations})
 
     def bare_head(self, key: str, stored: Stored) -> Head:
         """Without its overflow."""

@@ -20,14 +20,16 @@ from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.config.sync import Settings
 from gpufleet.model.head import BlindSpot, Reads
-from gpufleet.model.kinds import MACHINE_KINDS
+from gpufleet.model.kinds import MACHINE_KINDS, RESERVATION
 from gpufleet.model.observation import Observation, Unread
+from gpufleet.model.reservations import Reserved
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, packed
 from gpufleet.reconcile.identity import keep_first_ids
 from gpufleet.support.failures import CloudError, Denied, Gone, Malformed, as_cloud_error
 from gpufleet.support.threads import start_each
 from gpufleet.sync.machines import read_machines
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet.sync.reservations import read_reservations
+from gpufleet_schemas import Cluster, Group, Node, Reservation
 
 R = TypeVar("R", Cluster, Group, Node)
 
@@ -57,6 +59,7 @@ class Collector:
         caller: Caller,
         settings: Settings,
         last: Reads,
+        reserved: Mapping[str, Reserved] = {},
     ) -> None:
         self._open_reader, self._second_reader = open_reader, cache(open_reader)
         self._sources, self._caller, self._settings = sources, caller, settings
@@ -68,6 +71,8 @@ class Collector:
         needs_managed = self._lists_machines and cloud.traits.lists_managed_machines
         self._lists_clusters = needs_managed or not cloud.kinds or not wanted.isdisjoint(cloud.kinds)
         self._machines: Future[Sequence[Machine]] | None = None
+        self._reserved, self._lists_reservations = reserved, RESERVATION in wanted
+        self._reservations: Future[dict[str, Sequence[Reservation] | CloudError]] | None = None
         self._read: dict[str, PackedCluster] = {}
         self._unread: dict[str, Unread] = {}
         self._excluded: set[str] = set()
@@ -82,7 +87,17 @@ class Collector:
         finally:
             # A process that exits while a thread is inside an SDK's native code may abort.
             wait([first_listing], self._caller.remaining)
-        return previous, self._observe(first_listing, previous)
+        return previous, self._with_reservations(self._observe(first_listing, previous))
+
+    def _with_reservations(self, found: Observation) -> Observation:
+        if self._reservations is None:
+            return found
+        # Each call is given up at half the time left, so this wait ends before the deadline.
+        answers = self._reservations.result()
+        errors = [each for each in answers.values() if isinstance(each, CloudError)]
+        if len(errors) == len(answers) and not (self._lists_clusters or self._lists_machines):
+            return Observation(error=errors[0])
+        return found if found.error else replace(found, reservations=answers)
 
     def _observe(self, first_listing: Future[_Listing], previous: Snapshot) -> Observation:
         try:
@@ -131,6 +146,13 @@ class Collector:
         reader = self._open_reader()
         if self._lists_machines:
             self._machines = self._caller.start(reader.list_machines)
+        if self._lists_reservations:
+            operations, again = self._cloud.reservation_operations, self._second_reader
+            self._reservations = self._caller.start(
+                lambda: read_reservations(
+                    operations, reader, again, self._reserved, self._caller, self._settings
+                )
+            )
         return self._list(reader) if self._lists_clusters else (reader, [], [])
 
     def _list(self, reader: Reader | None = None) -> _Listing:

@@ -90,6 +90,7 @@ def _new_objects(commit: Commit) -> list[tuple[str, bytes]]:
             time=change_set.time,
             last_event=head.chain.last_event,
             records=len(lines),
+            reservations=tuple(head.known_reservations.values()),
         )
         objects.append((head.chain.snapshot, pack(header, lines)))
     return objects

@@ -282,7 +282,9 @@ class Engine:
         cloud = cloud_named(target.scope.cloud)
         caller = Caller(remaining() * _FETCH_SHARE, cloud.concurrency, head.scope)
         open_reader = self.reader_of(target, caller)
-        collector = Collector(open_reader, target.sources, caller, self.settings, head.reads)
+        collector = Collector(
+            open_reader, target.sources, caller, self.settings, head.reads, head.reservations
+        )
         previous, found = collector.collect(lambda: known or self.ledger.snapshot(head))
         if found.error:
             found = replace(found, lockout=account_lockout(self.ledger, run, head, found.error))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from pydantic import BaseModel
 
 from gpufleet.store.layout import HISTORY_TABLES
-from gpufleet_schemas import Cluster, EventData, Group, Incident, Node
+from gpufleet_schemas import Cluster, EventData, Group, Incident, Node, Reservation
 
 PREFIX = HISTORY_TABLES
 PARTITION = "dt"
@@ -102,6 +102,7 @@ def _record_tables(kind: str, model: type[BaseModel]) -> tuple[Table, Table]:
 CLUSTERS, CLUSTER_HISTORY = _record_tables("cluster", Cluster)
 GROUPS, GROUP_HISTORY = _record_tables("group", Group)
 NODES, NODE_HISTORY = _record_tables("node", Node)
+RESERVATIONS, RESERVATION_HISTORY = _record_tables("reservation", Reservation)
 HISTORY_OF = {"cluster": CLUSTER_HISTORY, "group": GROUP_HISTORY, "node": NODE_HISTORY}
 """By `record_type`."""
 
@@ -111,7 +112,7 @@ EVENTS = Table(
     "events",
     "Every committed event.",
     {"id": TEXT, "name": TEXT, "time": TIME, "subject": TEXT, "sequence": TEXT}
-    | columns_of(EventData, without={"record", "incidents", "truncated", "test"})
+    | columns_of(EventData, without={"record", "reservation", "incidents", "truncated", "test"})
     | {"scope": TEXT, "change_set": INTEGER},
     daily=True,
 )
@@ -130,7 +131,7 @@ ALERTS = Table(
 )
 GAPS = Table(
     "gaps",
-    "Time in which a cluster, or a scope's list of clusters, was not observed.",
+    "Time in which a cluster, a reservation or a scope's list of clusters was not observed.",
     {"scope": TEXT, "cluster_id": TEXT, "started_at": TIME, "ended_at": TIME, "change_set": INTEGER},
 )
 BASELINES = Table(
@@ -150,7 +151,9 @@ TABLES = {
         CLUSTERS,
         GROUPS,
         NODES,
+        RESERVATIONS,
         *HISTORY_OF.values(),
+        RESERVATION_HISTORY,
         EVENTS,
         INCIDENTS,
         ALERTS,

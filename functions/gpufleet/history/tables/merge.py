@@ -15,7 +15,7 @@ from gpufleet.history.tables.uncompacted import COMPACTED_THROUGH, STALE, Uncomp
 from gpufleet.support.times import DAY, days_between, midnight
 
 _FOREVER = "TIMESTAMP '9999-12-31'"
-ALWAYS_CURRENT = (tables.CLUSTERS, tables.GROUPS, tables.NODES, tables.SCOPES)
+ALWAYS_CURRENT = (tables.CLUSTERS, tables.GROUPS, tables.NODES, tables.RESERVATIONS, tables.SCOPES)
 """These are written only by a compaction that catches up."""
 _HISTORY_BEHIND = {
     tables.CLUSTERS.name: (tables.CLUSTER_HISTORY, "id"),
@@ -49,6 +49,7 @@ class Merge:
             rows = self._current(*_HISTORY_BEHIND[table.name])
         else:
             rows = {
+                tables.RESERVATIONS.name: self._reservations,
                 tables.INCIDENTS.name: self._incidents,
                 tables.ALERTS.name: self._alerts,
                 tables.GAPS.name: self._gaps,
@@ -120,6 +121,10 @@ class Merge:
             LEFT JOIN {stale} s ON s.scope = h.scope AND s.cluster_id = h.{cluster_column}
             WHERE valid_to = {timestamp(midnight(today + DAY))}"""
 
+    def _reservations(self) -> str:
+        state = f"CASE WHEN ends_at <= {timestamp(self._uncompacted.horizon)} THEN 'ended' ELSE state END"
+        return f"SELECT * REPLACE ({state} AS state) FROM ({self._current(tables.RESERVATION_HISTORY, 'id')})"
+
     def _incidents(self) -> str:
         """The latest word on each, with the machine as it was when the incident opened."""
         table = tables.INCIDENTS
@@ -157,8 +162,10 @@ class Merge:
             parts.append(
                 f"""SELECT scope, cluster_id, min(started_at) AS started_at FROM (
                     SELECT scope, cluster_id, started_at FROM {stored} WHERE ended_at IS NULL UNION ALL
-                    SELECT scope, id, as_of FROM {self._stored(tables.CLUSTERS)} c
-                    JOIN {self._stored(tables.SCOPES)} s USING (scope)
+                    SELECT scope, id, as_of FROM (
+                        SELECT scope, id FROM {self._stored(tables.CLUSTERS)} UNION ALL
+                        SELECT scope, id FROM {self._stored(tables.RESERVATIONS)} WHERE state != 'ended'
+                    ) c JOIN {self._stored(tables.SCOPES)} s USING (scope)
                 ) WHERE {self.is_damaged()} GROUP BY ALL"""
             )
         return f"""

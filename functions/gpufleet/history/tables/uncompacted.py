@@ -13,7 +13,16 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from gpufleet.errors import DamageError
-from gpufleet.history.tables import ALERTS, BASELINES, EVENTS, GAPS, HISTORY_OF, INCIDENTS, SCOPES
+from gpufleet.history.tables import (
+    ALERTS,
+    BASELINES,
+    EVENTS,
+    GAPS,
+    HISTORY_OF,
+    INCIDENTS,
+    RESERVATION_HISTORY,
+    SCOPES,
+)
 from gpufleet.history.tables.manifest import Manifest
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader
 from gpufleet.model.clock import no_later_than
@@ -23,7 +32,7 @@ from gpufleet.store.damage import Damage
 from gpufleet.store.formats import refusing_corruption
 from gpufleet.store.layout import sequence_of
 from gpufleet.store.ledger import Ledger
-from gpufleet_schemas.events import RECORD_EVENTS, RESOLUTIONS, TYPE_PREFIX
+from gpufleet_schemas.events import RECORD_EVENTS, RESERVATION_EVENTS, RESOLUTIONS, TYPE_PREFIX
 
 COMPACTED_THROUGH = "compacted_through"
 STALE = "stale"
@@ -115,8 +124,12 @@ class Uncompacted:
         return boundary.change_set
 
     def _baseline_rows(self, header: ChangeSetHeader, time: datetime) -> _FiledRows:
-        lines = self._ledger.snapshot_lines(header.snapshot)[1] if header.snapshot else []
+        if header.snapshot is None:
+            return
+        first, lines = self._ledger.snapshot_lines(header.snapshot)
         version = {"scope": header.scope, "change_set": header.sequence, "changed_at": time}
+        for reservation in first.reservations:
+            yield RESERVATION_HISTORY.name, dict(reservation) | version | {"event": "sync.baseline"}
         for record in map(from_json, lines):
             yield HISTORY_OF[record["record_type"]].name, record | version | {"event": "sync.baseline"}
             if record["record_type"] == "cluster":
@@ -149,6 +162,9 @@ def _change_rows(head: Head, change_set: ChangeSet) -> _FiledRows:
             yield ALERTS.name, {key: data.get(key) for key in ALERTS.columns} | origin | alert
         elif name in RESOLUTIONS.values():
             yield ALERTS.name, origin | {"alert_id": data["alert_id"], "resolved_at": header.time}
+        elif name in RESERVATION_EVENTS:
+            version = {"event": name, "changed_at": header.time}
+            yield RESERVATION_HISTORY.name, data["reservation"] | origin | version
         elif name in RECORD_EVENTS:
             record = data["record"]
             told[record["id"]] = data
@@ -199,8 +215,10 @@ def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
     for alert in (each for each in head.health.alerts if each.raised_at <= horizon):
         known = {key: value for key, value in vars(alert).items() if key in ALERTS.columns and value}
         yield ALERTS.name, scope | head.where._asdict() | known
+    lasting = (id for id, each in head.known_reservations.items() if each.state != "ended")
+    reserved = [(id, status) for id in lasting if (status := head.status_of(id))]
     for cluster_id, status in (
-        [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items()]
+        [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items(), *reserved]
     ):
         # Until the next read comes, the last is sure to hold for only one interval.
         if (
@@ -215,5 +233,5 @@ def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
                 "listed_from": status.failing_since,
             }
             yield BASELINES.name, scope | head.where._asdict() | names
-        if cluster_id and head.reads.is_stale(horizon, cluster_id):
+        if cluster_id and head.is_stale(horizon, cluster_id):
             yield STALE, scope | {"cluster_id": cluster_id}

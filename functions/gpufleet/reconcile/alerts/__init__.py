@@ -16,7 +16,12 @@ from gpufleet.reconcile.incidents import Progress
 
 
 def review_alerts(
-    context: Context, last: Health, reads: Reads, found: Observation, accepted: Accepted, progress: Progress
+    context: Context,
+    last: Health,
+    reads: Reads,
+    found: Observation,
+    accepted: Accepted,
+    progress: Progress,
 ) -> tuple[Health, list[Draft]]:
     """The health with its alerts, and all that they need to remember, brought up to date."""
 

@@ -1,41 +1,100 @@
 """`capacity.expiring` and `maintenance.scheduled`: warnings of what is to come."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
 from gpufleet.model.head import OpenAlert
-from gpufleet.model.snapshot import Packed, PackedCluster, groups_by_id
+from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, PackedCluster, groups_by_id
 from gpufleet.reconcile.alerts.steps import Step, in_words, raised, resolved
-from gpufleet.reconcile.events import Context
-from gpufleet.reconcile.groups import is_staying
-from gpufleet.support.values import counted, distinct
-from gpufleet_schemas import Node
+from gpufleet.reconcile.events import Context, reservation_in_words
+from gpufleet.reconcile.groups import group_of, is_staying
+from gpufleet.support.values import counted, distinct, only
+from gpufleet_schemas import Group, Node, Reservation
 
 
 def on_capacity_ends(context: Context, open: Sequence[OpenAlert]) -> Iterator[Step]:
-    """A date that moves resolves the alert, and the new one is warned of in its turn."""
-    run, current, told = context.run, groups_by_id(context.current), set()
+    """A date that moves resolves the alert, and the new one is warned of in its turn.
+
+    A reservation and the groups that end with it have one alert: its own, unless one of theirs came first.
+    """
+    run, groups, told = context.run, groups_by_id(context.current), set()
     for alert in open:
-        ends_at = current[alert.subject].capacity_ends_at if alert.subject in current else None
-        is_over = ends_at and alert.raised_at + context.waited(alert.raised_at) >= ends_at
-        if ends_at and ends_at == alert.due_at and not is_over:
-            told.add(alert.subject)
-            yield Step(alert)
-            continue
-        group = (groups_by_id(context.previous) | current)[alert.subject].record()
-        outcome = f"now ends on {in_words(ends_at)}" if ends_at else "is no longer in use"
-        outcome = "has ended" if is_over else outcome
-        summary = f"The capacity of group {group.name} of {group.cluster_name} {outcome}"
-        yield resolved(context, alert, summary, group, due_at=ends_at)
-    for id, packed in current.items():
+        step = _review_capacity(context, alert, groups)
+        told |= {alert.subject} if step.open else set()
+        yield step
+
+    def is_near(time: datetime | None) -> bool:
+        return time is not None and time - run.time <= run.warn_before
+
+    ending = {id: group for id, group in groups.items() if is_near(group.capacity_ends_at)}
+    spoken_for = set[str]()
+    for id, reservation in context.reservations.items():
+        if is_near(ends_at := reservation.ends_at) and ends_at:
+            alike = {key for key, group in ending.items() if _ends_with(context, group, reservation)}
+            spoken_for |= alike
+            if reservation.state != "ended" and ends_at > run.time and told.isdisjoint({id, *alike}):
+                yield _raise_for_reservation(context, reservation, ends_at, [groups[key] for key in alike])
+    for id, packed in ending.items():
         ends_at, held = packed.capacity_ends_at, context.current[packed.cluster_id]
-        is_near = ends_at and ends_at - run.time <= run.warn_before
-        if ends_at and is_near and id not in told and not held.is_ending(packed.name or "", run.time):
+        if ends_at and id not in told | spoken_for and not held.is_ending(packed.name or "", run.time):
             group = packed.record()
-            summary = (
-                f"The capacity of group {group.name} of {group.cluster_name} ends on {in_words(ends_at)}"
-            )
+            summary = f"{_capacity_in_words(group)} ends on {in_words(ends_at)}"
             yield raised(context, "capacity.expiring", summary, group, "warning", due_at=ends_at)
+
+
+def _review_capacity(context: Context, alert: OpenAlert, groups: Mapping[str, Packed[Group]]) -> Step:
+    id, reservation = alert.subject, context.reservations.get(alert.subject)
+    ends_at = reservation.ends_at if reservation else groups[id].capacity_ends_at if id in groups else None
+    is_over = ends_at and alert.raised_at + context.waited(alert.raised_at) >= ends_at
+    is_over = is_over or (reservation is not None and reservation.state == "ended")
+    if ends_at and ends_at == alert.due_at and not is_over:
+        return Step(alert)
+    subject = reservation or context.previous_reservations.get(id)
+    record = subject or (groups.get(id) or groups_by_id(context.previous)[id]).record()
+    if is_over:
+        outcome = "has ended"
+    elif ends_at:
+        outcome = f"now ends on {in_words(ends_at)}"
+    else:
+        outcome = "no longer has an end" if reservation else "is gone" if subject else "is no longer in use"
+    return resolved(context, alert, f"{_capacity_in_words(record)} {outcome}", record, due_at=ends_at)
+
+
+def _capacity_in_words(record: Group | Reservation) -> str:
+    if isinstance(record, Reservation):
+        return reservation_in_words(record)
+    return f"The capacity of group {record.name} of {record.cluster_name}"
+
+
+def _ends_with(context: Context, group: Packed[Group], reservation: Reservation) -> bool:
+    """A group none of whose nodes names a reservation, such as an empty one, is matched by its type."""
+    theirs, ours = group.capacity_ends_at, reservation.ends_at
+    if not (theirs and ours and abs(theirs - ours) <= ENDS_EARLY_BY):
+        return False
+    nodes = context.current[group.cluster_id].nodes.values()
+    used = {node.reservation_id for node in nodes if node.group == group.name and node.reservation_id}
+    return reservation.id in used if used else group.record().machine_type == reservation.machine_type
+
+
+def _raise_for_reservation(
+    context: Context, reservation: Reservation, ends_at: datetime, alike: Sequence[Packed[Group]]
+) -> Step:
+    nodes = [node for node in context.users_of(reservation) if node.id in context.nodes]
+    places = {*map(group_of, nodes), *((group.cluster_id, group.name or "") for group in alike)}
+    users = [(context.current[id], name) for id, name in sorted(places)]
+    names = distinct(f"{name} of {held.cluster.name or held.cluster.id}" for held, name in users)
+    summary = f"{reservation_in_words(reservation)} ends on {in_words(ends_at)}"
+    summary += f"; it is used by {', '.join(names)}" if names else ""
+    owners = [reservation.owner, *(held.cluster.owner for held, _ in users)]
+    owners += (node.owner for held, name in users for node in held.nodes.values() if node.group == name)
+    data = {
+        "due_at": ends_at,
+        "clusters": distinct(held.cluster.name for held, _ in users),
+        "owners": distinct(owners),
+        "group": only(distinct(name for _, name in users)),
+    }
+    covers = (held.groups[name].id for held, name in users if name in held.groups)
+    return raised(context, "capacity.expiring", summary, reservation, "warning", covers, **data)
 
 
 def on_maintenance(context: Context, open: Sequence[OpenAlert]) -> Iterator[Step]:

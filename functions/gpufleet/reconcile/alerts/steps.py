@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from gpufleet.model.head import OpenAlert
-from gpufleet.reconcile.events import Context, Draft
-from gpufleet_schemas import Cluster, Group
+from gpufleet.reconcile.events import Context, Draft, Subject
 from gpufleet_schemas.events import RESOLUTIONS
 
 
@@ -21,7 +20,7 @@ def raised(
     context: Context,
     name: str,
     summary: str,
-    record: Cluster | Group | None,
+    record: Subject,
     severity: str,
     covers: Iterable[str] = (),
     **data: Any,
@@ -33,9 +32,7 @@ def raised(
     return Step(OpenAlert.of(name, draft.subject, context.run.time, draft.data, covers), draft)
 
 
-def resolved(
-    context: Context, alert: OpenAlert, summary: str, record: Cluster | Group | None, **data: Any
-) -> Step:
+def resolved(context: Context, alert: OpenAlert, summary: str, record: Subject, **data: Any) -> Step:
     # It is routed as the alert was, even if the cluster has since been renamed or handed over.
     data |= {"clusters": alert.clusters, "owners": alert.owners, "subject": alert.subject}
     data |= {"alert_id": alert.alert_id, "alert_severity": alert.severity}
