@@ -50,6 +50,10 @@ class ClusterRead:
     nodes: Sequence[Node]
     dead_nodes: frozenset[str] = frozenset()
     """The ids of nodes listed as deleted."""
+    undivided: Group | None = None
+    """Where Kubernetes pools give a managed cluster its groups, the `default` group that all its nodes
+    would share otherwise. A size that the config declares for `default` is the whole cluster's, so the
+    core then uses this in their place."""
 
 
 @dataclass(frozen=True, slots=True)

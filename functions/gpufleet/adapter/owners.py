@@ -14,11 +14,10 @@ from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.interface import ClusterRead
 from gpufleet.adapter.last_known import Known, mark_pending, shared_or_last
-from gpufleet.model.kinds import MACHINE_KINDS, UNCLUSTERED
+from gpufleet.model.kinds import DEFAULT_GROUP, MACHINE_KINDS, UNCLUSTERED
 from gpufleet.model.scope import Scope
 from gpufleet_schemas import Cluster, Group, Node
 
-DEFAULT_GROUP = "default"
 _ORCHESTRATORS = dict.fromkeys(("eks", "gke", "oke", "managed_kubernetes"), "kubernetes") | {
     **dict.fromkeys(("parallelcluster", "pcs", "slurm"), "slurm"),
     "ray": "ray",

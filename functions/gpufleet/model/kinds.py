@@ -1,5 +1,6 @@
 """The kinds of cluster that gpufleet makes of a plain list of machines, in the order that they claim one."""
 
+DEFAULT_GROUP = "default"
 UNCLUSTERED = "unclustered"
 MACHINE_KINDS = (
     *("eks", "gke", "oke", "managed_kubernetes"),

@@ -28,6 +28,8 @@ class Traits:
     """The native states of a node whose machine the cloud cannot find."""
     self_sizing_kinds: tuple[str, ...] = ()
     """In clusters of these kinds the desired size falls by itself when a node is terminated."""
+    rolling_kinds: tuple[str, ...] = ()
+    """In clusters of these kinds a group that is `updating` replaces its machines on purpose."""
     sign_in_operations: tuple[str, ...] = ()
     """The calls that enter an account. If one is denied, it is denied in all of the account's regions."""
     takes_evidence: bool = False

@@ -113,9 +113,10 @@ class PackedCluster:
 
     def is_routine(self, group: str) -> bool:
         """Whether the group's machines come and go at the will of an autoscaler or the spot market."""
-        return self.cluster.kind in MACHINE_KINDS and not (
-            group in self.groups and self.groups[group].is_steady
-        )
+        record = self.groups.get(group)
+        if self.cluster.kind in MACHINE_KINDS:
+            return not (record and record.is_steady)
+        return record is not None and record.dynamic
 
     def __iter__(self) -> Iterator[Packed[Cluster | Group | Node]]:
         yield self.cluster

@@ -90,7 +90,9 @@ def _commit(
 
     first_seen = nodes_by_id(current).values() if is_baseline else ()
     nodes = [*differences.nodes, *(Difference(None, node) for node in first_seen if node.state == "failed")]
-    progress = track_incidents(run, head.health, current, accepted.observed.keys(), nodes, head.clock.leap)
+    progress = track_incidents(
+        run, head.health, previous, current, accepted.observed.keys(), nodes, head.clock.leap
+    )
     if run.traits.takes_evidence:
         verdicts = with_repairs(verdicts, progress.changed.values(), run.time)
     next_head = replace(head, run_id=run.id, time=run.time, reads=reads, reservations=reserved.held)

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from gpufleet.model.head import Reads
+from gpufleet.model.kinds import DEFAULT_GROUP, MACHINE_KINDS
 from gpufleet.model.observation import Observation
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, groups_by_id, nodes_by_id
 from gpufleet_schemas import Change, Cluster, Group, Node
@@ -124,12 +125,15 @@ def with_causes(
 
     first_answers = found.listed_kinds - set(last.listed_kinds)
     newly_visible = {id for id, held in found.read.items() if held.cluster.kind in first_answers}
+    regrouped = set(_regrouped(differences.nodes, found.read))
 
     def explained(difference: Difference[R], of_clusters: Mapping[str, Cause]) -> Difference[R]:
         before, after = difference.before, difference.after
         cluster_id = difference.latest.cluster_id or difference.latest.id
         cause: Cause
-        if after is None:
+        if difference.latest.id in regrouped:
+            cause = "config"
+        elif after is None:
             cause = "config" if cluster_id in found.excluded else "cloud"
         elif before is None:
             cause = "config" if cluster_id in newly_visible else _cause_of_arrival(cluster_id, last)
@@ -152,6 +156,18 @@ def with_causes(
         [explained(each, causes) for each in differences.groups],
         [explained(each, causes) for each in differences.nodes],
     )
+
+
+def _regrouped(nodes: Sequence[Difference[Node]], read: Snapshot) -> Iterator[str]:
+    """The ids of what differs only because a managed cluster is now divided into pools, or no longer is."""
+    for each in nodes:
+        before, after = each.before, each.after
+        if before and after and "group" in each.changes and before.cluster_id == after.cluster_id:
+            held, groups = read.get(after.cluster_id), (before.group, after.group)
+            if held and held.cluster.kind not in MACHINE_KINDS and DEFAULT_GROUP in groups:
+                yield from (f"{after.cluster_id}/{name}" for name in groups)
+                if each.changes.keys() <= {"group", "dynamic"}:
+                    yield after.id
 
 
 def _cause_of_arrival(cluster_id: str, last: Reads) -> Cause:

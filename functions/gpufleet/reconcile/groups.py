@@ -23,7 +23,8 @@ def is_staying(node: Packed[Node] | None) -> bool:
 
 
 class Groups:
-    def __init__(self, current: Snapshot, run: Run) -> None:
+    def __init__(self, previous: Snapshot, current: Snapshot, run: Run) -> None:
+        self._previous = previous
         self._current, self._traits, self._soon = current, run.traits, run.time + ENDS_EARLY_BY
 
     def lacking(self, group: GroupKey) -> int | None:
@@ -42,7 +43,8 @@ class Groups:
 
     def expect_to_last(self, node: Packed[Node]) -> bool:
         """Whether its loss can be read as a failure when the cloud reports none."""
-        return node.is_steady and bool(self._wanted(group_of(node)))
+        group = group_of(node)
+        return node.is_steady and bool(self._wanted(group)) and not self._is_rolling(group)
 
     def member(self, node_id: str | None, group: GroupKey) -> Packed[Node] | None:
         """The node, if it is staying in this group."""
@@ -51,6 +53,14 @@ class Groups:
 
     def has_unready(self, node_id: str) -> bool:
         return node_id in self._nodes and self._nodes[node_id].state != "ready"
+
+    def _is_rolling(self, group: GroupKey) -> bool:
+        """The last read counts too, since an update's last machine may have left since then."""
+        return any(
+            held.cluster.kind in self._traits.rolling_kinds and record.state == "updating"
+            for snapshot in (self._previous, self._current)
+            if (held := snapshot.get(group[0])) and (record := held.groups.get(group[1]))
+        )
 
     def _wanted(self, group: GroupKey) -> int | None:
         return self._current[group[0]].wanted(group[1], self._soon) if group[0] in self._current else 0
@@ -63,7 +73,8 @@ class Groups:
     def _staying(self) -> Counter[GroupKey]:
         def is_extra(node: Packed[Node]) -> bool:
             """A managed cluster's desired size leaves out its dynamic nodes, and an autoscaler's has them."""
-            return self._current[node.cluster_id].cluster.kind not in MACHINE_KINDS
+            held = self._current[node.cluster_id]
+            return held.cluster.kind not in MACHINE_KINDS and not held.is_routine(node.group)
 
         return Counter(
             group_of(node)

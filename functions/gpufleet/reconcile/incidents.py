@@ -36,13 +36,14 @@ class Progress(NamedTuple):
 def track_incidents(
     run: Run,
     last: Health,
+    previous: Snapshot,
     current: Snapshot,
     observed: Set[str],
     differences: Sequence[Difference[Node]],
     leap: Leap | None,
 ) -> Progress:
     """`observed` holds the clusters whose read was accepted."""
-    groups = Groups(current, run)
+    groups = Groups(previous, current, run)
     began = dict(_tracks(last, differences, run.time))
     # A node's own change comes first. The groups' counts then tell who is missed, succeeded or unwanted.
     own = {id: advanced(track, run, *_own_signals(track, groups, run)) for id, track in began.items()}

@@ -267,6 +267,10 @@ class Collector:
 
     def _packed(self, read: ClusterRead) -> _Read:
         size_of = partial(self._settings.declared_size, read.cluster)
+        if read.undivided and size_of(read.undivided) is not None:
+            place = {"group": read.undivided.name, "dynamic": False}
+            nodes = [node.model_copy(update=place) for node in read.nodes]
+            read = replace(read, groups=[read.undivided], nodes=nodes)
         self._declared.update([group.id for group in read.groups if size_of(group) is not None])
         return _Read(pack_cluster(read, self._settings), read.dead_nodes)
 
