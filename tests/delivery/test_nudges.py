@@ -9,7 +9,7 @@ import pytest
 from gpufleet.delivery.filter import EventFilter, sample_event
 from gpufleet.errors import GpufleetError
 from gpufleet.handlers.notify import Notifier
-from tests.support.peers import Peers
+from tests.support.peers import Peers, alarm_message
 
 TABLES = {
     "chat": ("slack", {}),
@@ -41,22 +41,12 @@ class Stack:
         self.notifier.handle({"source": "aws.events"})
 
     def alarm(self, before, after, metric="Ticks"):
-        message = {
-            "AlarmName": "gpufleet-AwsNotRunning",
-            "AlarmDescription": "The aws function has dispatched no tick.",
-            "AWSAccountId": "111122223333",
-            "AlarmArn": "arn:aws:cloudwatch:us-east-1:111122223333:alarm:gpufleet-AwsNotRunning",
-            "OldStateValue": before,
-            "NewStateValue": after,
-            "StateChangeTime": "2027-01-01T00:00:00.000+0000",
-            "Trigger": {"MetricName": metric},
-        }
-        self.notifier.handle({"Records": [{"Sns": {"Message": json.dumps(message)}}]})
+        self.notifier.handle({"Records": [{"Sns": {"Message": alarm_message(before, after, metric)}}]})
 
 
 @pytest.fixture
 def nodes(world):
-    return [world.add_cluster("aws", f"c{n}", 2).nodes[0] for n in range(12)]
+    return [world.add_cluster("aws", f"c{n}", 2).nodes[0] for n in range(2)]
 
 
 @pytest.fixture
@@ -72,6 +62,8 @@ def stack(harness_for, backplane, nodes):
 
 
 def test_the_alerts_of_one_sync_are_one_chat_message(stack, world, nodes):
+    nodes += [world.add_cluster("aws", f"c{n}", 2).nodes[0] for n in range(2, 12)]
+    stack.sync()
     for change in (world.fail, world.recover):
         for node in nodes:
             change(node)
@@ -100,7 +92,7 @@ def test_an_alert_ends_resolved_though_it_is_overtaken_repeated_and_replayed(sta
 
 def test_a_tick_repeats_open_alerts_and_delivers_what_a_silence_held(stack, world, nodes):
     stack.harness.fleet.silence("1h", "firmware", cluster="c1")
-    for node in nodes[:2]:
+    for node in nodes:
         world.fail(node)
     events = stack.sync()
     for name in TABLES:
@@ -115,7 +107,7 @@ def test_a_tick_repeats_open_alerts_and_delivers_what_a_silence_held(stack, worl
 
 def test_an_event_that_is_not_taken_fails_until_it_is_and_then_goes_once(stack, world, nodes):
     stack.peers.faults["pager"] = lambda page: page["payload"]["component"] == "c0" and 400
-    for node in nodes[:2]:
+    for node in nodes:
         world.fail(node)
     refused, taken = sorted(stack.sync(), key=lambda event: event["data"]["cluster_name"])
     stack.nudge("pager", taken)

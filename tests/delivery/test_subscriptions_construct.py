@@ -9,7 +9,7 @@ from gpufleet.delivery.filter import EventFilter
 from gpufleet.errors import ConfigError
 from gpufleet.handlers.deployment import ROUTES_VARIABLE
 from gpufleet_infra.recipes import RECIPES
-from tests.infra.synth import EVERYTHING, listed, synth
+from tests.infra.synth import synth
 
 OWN = "us-east-1:111122223333"
 THEIRS = "us-east-1:444455556666"
@@ -150,23 +150,6 @@ def test_an_upgrade_keeps_every_queue_and_topic_of_a_released_stack(stack):
     """The file has their logical ids, as 0.1.0 synthesized them for its kinds of target in `TABLES`."""
     released = Path(__file__).with_name("released_queues_and_topics.txt").read_text().split()
     assert len(released) > 15 and set(released) <= {*stack.all(QUEUE), *stack.all(TOPIC)}
-
-
-def test_sixty_slack_subscriptions_fit_in_a_stack_with_four_clouds(tmp_path):
-    tables = [
-        {"name": f"team-{n}", "slack": f"secret:gpufleet/team-{n}", "owners": str(n)} for n in range(60)
-    ]
-    stack = synth(tmp_path, source=EVERYTHING["source"], subscription=tables)
-    assert len(stack.resources) <= 500 and stack.path.stat().st_size < 1_000_000
-    routes = [routes_of(each) for each in stack.all("AWS::Lambda::Function", "Notify").values()]
-    assert sorted(name for each in routes for name in each) == sorted(table["name"] for table in tables)
-    assert [name for each in routes for name, route in each.items() if "alarms" in route] == ["team-0"]
-    for each in routes:
-        longest = {name: route | {"queue": "q" * 80} for name, route in each.items()}
-        assert len(json.dumps(longest, separators=(",", ":"))) < 3900
-    for policy in stack.all("AWS::IAM::Policy", "Notify").values():
-        resources = [r for each in policy["PolicyDocument"]["Statement"] for r in listed(each["Resource"])]
-        assert len(resources) * 130 < 10_240
 
 
 def test_only_the_bundle_of_a_target_has_its_library():

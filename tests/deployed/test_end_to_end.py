@@ -16,6 +16,7 @@ from tests.deployed.ministack import ministack
 from tests.deployed.tools import ACCOUNT, eventually, run
 from tests.handlers.queued_backplane import hyperpod_event
 from tests.infra.synth import CLOUDS, listed
+from tests.support.peers import alarm_message
 
 NOT_EMULATED = ("AWS::Events::Archive",)
 PAGER_TRIES = 3
@@ -168,6 +169,13 @@ def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_
     assert [node["cloud"] for node in nodes if node["state"] == "failed"] == ["aws"]
 
     pages_through_a_refusal(deployed, peers, life, inbox)
+
+    sns = deployed.client("sns")
+    [alarms] = (each["TopicArn"] for each in sns.list_topics()["Topics"] if "Alarms" in each["TopicArn"])
+    sns.publish(TopicArn=alarms, Message=alarm_message("OK", "ALARM"))
+    eventually(
+        lambda: all("dispatched no tick" in str(peers.taken[n]) for n in ("chat", "pager")), "the alarm"
+    )
 
     functions = [each["FunctionName"] for each in deployed.client("lambda").list_functions()["Functions"]]
     [compactor] = (name for name in functions if "Compactor" in name)

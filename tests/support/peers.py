@@ -55,3 +55,18 @@ def in_files(folder):
         return f"file:{folder}/{name}.secret"
 
     return keep
+
+
+def alarm_message(before, after, metric="Ticks"):
+    """What CloudWatch tells SNS when an alarm changes state, without the fields that gpufleet ignores."""
+    message = {
+        "AlarmName": "gpufleet-AwsNotRunning",
+        "AlarmDescription": "The aws function has dispatched no tick.",
+        "AWSAccountId": "111122223333",
+        "AlarmArn": "arn:aws:cloudwatch:us-east-1:111122223333:alarm:gpufleet-AwsNotRunning",
+        "OldStateValue": before,
+        "NewStateValue": after,
+        "StateChangeTime": "2027-01-01T00:00:00.000+0000",
+        "Trigger": {"MetricName": metric},
+    }
+    return json.dumps(message)
