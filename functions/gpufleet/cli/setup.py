@@ -36,7 +36,12 @@ def init(config: ConfigFile = None) -> None:
 def check(output: Output = Format.table, config: ConfigFile = None) -> None:
     """Try every call of every source, the store and the bus. Exit 1 if a required one fails."""
     findings = load(config).check()
-    print_rows([vars(f) for f in findings], output, brief=("subject", "call", "required", "result"))
+    print_rows(
+        [vars(f) for f in findings],
+        output,
+        brief=("subject", "call", "required", "result"),
+        spare=["required"],
+    )
     for finding in findings:
         if finding.result == "failed" and output is Format.table:
             level = "error" if finding.fatal else "warning"

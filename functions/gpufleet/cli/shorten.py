@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 # A word with the punctuation after it. A very long word, as in an OCID, comes apart in fours.
 _PART = re.compile(r"[^\W_]{4}(?=[^\W_]{9})|[^\W_]+[\W_]*|[\W_]+")
-_DIGIT = re.compile(r"\d")
+_NUMBER = re.compile(r"^\d|\d\d")
 _MAX_COMPARED = 300
 """With more names, comparing each pair would be slow, and it is enough that no two forms are equal."""
 
@@ -43,7 +43,8 @@ def _forms(parts: list[str], uses: Counter[str], mark: str) -> list[tuple[int, s
 
     def worth(place: int) -> tuple[bool, bool, int, int]:
         part = parts[place]
-        return not part.isalnum(), bool(_DIGIT.search(part)), -uses[part], place
+        is_word = not part.isalnum()
+        return is_word, is_word and bool(_NUMBER.search(part)), -uses[part], place
 
     kept, forms = list(parts), ["".join(parts)]
     for place in sorted(range(1, len(parts) - 1), key=worth):

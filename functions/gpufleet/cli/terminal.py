@@ -24,12 +24,14 @@ _INDENT = "    "
 _PROSE = ("summary", "reason", "state_reason", "last_reason", "changes", "what")
 _PROSE_WIDTHS = 36, 56
 """Prose needs the first beside other columns, and up to the second if it is long."""
-_SHORTEST_NAME = 20
+_SHORTEST = 20
 """An EC2 instance id, an IPv4 address and a time are never shortened."""
-_COMFORTABLE_NAME = 24
+_SHORTEST_OF = {"scope": 40, "call": 40, "cluster": 16, "owner": 16}
 _UUID = 36
-"""Nor is an id up to this long, which may have to be typed."""
-_SHORTEST_SCOPE = 40
+"""An id up to this long is not shortened either, since it may have to be typed."""
+_COMFORTABLE_NAME = 24
+_CAVEATS = ("stale", "uncounted_node_hours", "unpriced_gpu_hours")
+"""These make room for others only while they have nothing to say."""
 _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC|-")
 _WORD = re.compile(r" *(?:`[^`]*`|[^ ])+")
 _SHORT = re.compile(r"(.+)/(?!\1$)")
@@ -75,7 +77,7 @@ class _Column:
     def __init__(self, name: str, texts: Sequence[str], is_numeric: bool) -> None:
         self.name, self.is_numeric = name, is_numeric
         self.title, *self.cells = map(_encodable, texts)
-        self.is_blank = set(self.cells) <= {"-", "no"}
+        self.is_blank = set(self.cells) <= {"-", "no", "0"}
         if not self.is_blank and all(map(_TIME.fullmatch, self.cells)):
             self.title, self.cells = f"{self.title} (UTC)", [c.removesuffix(" UTC") for c in self.cells]
         self.is_prose = name in _PROSE and not self.is_blank
@@ -88,7 +90,7 @@ class _Column:
     def least(self) -> int:
         """The narrowest that it can be with no cell that could be taken for another."""
         is_typed = self.name.rpartition("_")[2] == "id" and self.whole <= _UUID
-        start = max(_SHORTEST_SCOPE if self.name == "scope" else _SHORTEST_NAME, self.title_width)
+        start = max(_SHORTEST_OF.get(self.name, _SHORTEST), self.title_width)
         if self.is_numeric or is_typed or start >= self.whole:
             return self.whole
         return start + bisect_left(range(start, self.whole), True, key=lambda w: bool(self._short.within(w)))
@@ -128,7 +130,7 @@ def _without_spare(every: list[_Column], spare: Sequence[str], room: int) -> tup
     """Also the names of those that were left out although they had something to say."""
     if _span([column.whole for column in every]) <= room:
         return every, []
-    columns = [c for c in every if not (c.is_blank and c.name in (*spare, *_PROSE, "stale"))] or every
+    columns = [c for c in every if not (c.is_blank and c.name in (*spare, *_PROSE, *_CAVEATS))] or every
     # Prose is worth other columns only if every row has some, and if it then fits beside them.
     counted = [c for c in columns if not (c.is_prose and "-" in c.distinct)]
     if not _fit([c for c in counted if c.name not in spare], room):
@@ -206,7 +208,7 @@ def _span(widths: Sequence[int]) -> int:
 
 
 def _terminal_width() -> int:
-    return max(shutil.get_terminal_size().columns, _SHORTEST_NAME)
+    return max(shutil.get_terminal_size().columns, _SHORTEST)
 
 
 def _styled(text: str, style: str) -> str:
