@@ -14,6 +14,7 @@ TEMPLATE = "{{ 6 * 7 }}"
 def export(harness_for, world, tmp_path):
     world.add_cluster("aws", "train", 3, labels={"owner": TEMPLATE}).nodes[0].state = "terminating"
     world.add_cluster("oci", 'rack "a" [1:9]', 2).nodes[0].labels["cost.center/é"] = "a\nb"
+    world.clusters[1].labels["team"] = "поиск"
     world.add_cluster("gcp", "tune", 1, labels={"team": "speech"})
     harness = harness_for("aws", "oci", "gcp")
     harness.events()
@@ -56,6 +57,7 @@ def test_ansible_groups_the_hosts_and_runs_no_template_from_a_label(export, worl
         "group_tune_workers": 1,
         "gpu_model_GB200": 2,
         "owner_speech": 1,
+        "owner_поиск": 2,
     }
     assert expected.items() <= sizes.items() and len(listed["_meta"]["hostvars"]) == 5
     # `debug` runs on the controller, and the local connection keeps it there.
