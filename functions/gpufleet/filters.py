@@ -6,14 +6,18 @@ from typing import Any, TypedDict, get_args
 
 from gpufleet.clouds import cloud_names
 from gpufleet.errors import UsageError
+from gpufleet.model.kinds import RESERVATION
 from gpufleet.model.names import Patterns, label_in, names_of
 from gpufleet.model.scope import Scope
-from gpufleet.model.snapshot import PackedCluster
+from gpufleet.model.snapshot import PackedCluster, Snapshot
 from gpufleet.support.values import did_you_mean
-from gpufleet_schemas import Cluster, EventData, Group, Node
-from gpufleet_schemas.records import ClusterState, NodeState
+from gpufleet_schemas import Cluster, EventData, Group, Node, Reservation
+from gpufleet_schemas.records import ClusterState, NodeState, ReservationState
 
 Choice = str | Sequence[str] | None
+
+RECORD_STATES = get_args(NodeState) + get_args(ClusterState)
+RESERVATION_STATES = get_args(ReservationState)
 
 
 class FilterArguments(TypedDict, total=False):
@@ -60,7 +64,7 @@ class Filter:
     labels: Mapping[str, Patterns]
 
     @classmethod
-    def of(cls, arguments: FilterArguments) -> "Filter":
+    def of(cls, arguments: FilterArguments, states: Iterable[str] = RECORD_STATES) -> "Filter":
         for name in arguments.keys() - FilterArguments.__annotations__:
             raise UsageError(
                 f"unknown filter {name!r}; {did_you_mean(name, FilterArguments.__annotations__)}"
@@ -78,7 +82,7 @@ class Filter:
             clusters=patterns("cluster"),
             groups=patterns("group"),
             nodes=patterns("node"),
-            states=_among("state", arguments.get("state"), get_args(NodeState) + get_args(ClusterState)),
+            states=_among("state", arguments.get("state"), states),
             gpu_models=patterns("gpu_model"),
             owners=patterns("owner"),
             labels={key: Patterns([value.strip()]) for key, value in (arguments.get("label") or {}).items()},
@@ -96,6 +100,11 @@ class Filter:
     def looks_at_clusters(self) -> bool:
         """Whether an event can be judged only beside its cluster's record."""
         return bool(self.clusters or self.kinds or self.labels)
+
+    @property
+    def looks_at_users(self) -> bool:
+        """Whether a reservation can be judged only beside the nodes that use it."""
+        return bool(self.clusters or self.groups or self.nodes)
 
     def allows_cloud(self, cloud: str) -> bool:
         return self.clouds.allow(cloud)
@@ -152,34 +161,60 @@ class Filter:
             PackedCluster(packed.cluster, groups, nodes) if groups or self.allows(cluster, cluster) else None
         )
 
+    def allows_reservation(self, reservation: Reservation, snapshot: Snapshot) -> bool:
+        """It has the clusters, groups and nodes that use it. All else is its own."""
+        users = (
+            (held.cluster.record(), node)
+            for held in snapshot.values()
+            for node in held.nodes.values()
+            if node.reservation_id == reservation.id and self.groups.allow(node.group)
+        )
+        return (
+            self.allows_scope(Scope(reservation.cloud, reservation.account, reservation.region or ""))
+            and self.kinds.allow(reservation.kind, RESERVATION)
+            and self.states.allow(reservation.state)
+            and self.owners.allow(reservation.owner and reservation.owner.strip())
+            and self.gpu_models.allow(reservation.gpu_model and reservation.gpu_model.lower())
+            and self._allows_labels(None, reservation)
+            and (
+                not self.looks_at_users
+                or any(
+                    self.clusters.allow(cluster.name, cluster.id, cluster.native_id)
+                    and self.nodes.allow(*names_of(node.record()))
+                    for cluster, node in users
+                )
+            )
+        )
+
     def allows_event(
         self, data: EventData, clusters: Mapping[str, Cluster], node_names: Mapping[str, str | None]
     ) -> bool:
         """`clusters` are its scope's at the time. An incident's node is named in `node_names`. Both by id."""
-        record = data.record
+        record, reserved = data.record, [data.reservation] if data.reservation else []
         if data.cluster_id:
             concerned = [clusters[data.cluster_id]] if data.cluster_id in clusters else []
         else:
             concerned = [each for each in clusters.values() if each.name in data.clusters]
+        holders: list[Cluster | Reservation] = [*concerned, *reserved]
         models = (data.gpu_model, *(each.gpu_model for each in data.incidents))
         ids = (id for each in concerned for id in (each.id, each.native_id))
         return (
             self.allows_scope(Scope(data.cloud, data.account, data.region))
-            and self.kinds.allow(*(each.kind for each in concerned))
+            and self.kinds.allow(*(each.kind for each in holders), *[RESERVATION] * len(reserved))
             and self.clusters.allow(*data.clusters, data.cluster_id, *ids)
-            and self.states.allow(record.state if record else None)
+            and self.states.allow(record.state if record else None, *(each.state for each in reserved))
             and self.owners.allow(*map(str.strip, data.owners))
             and self.groups.allow(data.group, *(each.group for each in data.incidents))
             and self.gpu_models.allow(*(model.lower() for model in models if model))
             and (not self.nodes or self.nodes.allow(*_nodes_in(data, node_names)))
-            and (not self.labels or any(self._allows_labels(record, each) for each in concerned))
+            and (not self.labels or any(self._allows_labels(record, each) for each in holders))
         )
 
-    def _allows_labels(self, record: Cluster | Group | Node | None, cluster: Cluster) -> bool:
+    def _allows_labels(self, record: Cluster | Group | Node | None, holder: Cluster | Reservation) -> bool:
         own = record.labels if isinstance(record, Node) else {}
         for key, wanted in self.labels.items():
             value = label_in(own, key)
-            if not wanted.allow(label_in(cluster.labels, key) if value is None else value):
+            if not wanted.allow(label_in(holder.labels, key) if value is None else value):
                 return False
         return True
 

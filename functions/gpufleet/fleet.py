@@ -15,11 +15,12 @@ from gpufleet.clouds import cloud_named
 from gpufleet.config import Config, find_config, load_config, parse_config
 from gpufleet.delivery.filter import EventFilter, sample_event
 from gpufleet.errors import BusError, ConfigError, StoreError, UsageError
-from gpufleet.filters import Choice, Filter, FilterArguments
+from gpufleet.filters import RECORD_STATES, RESERVATION_STATES, Choice, Filter, FilterArguments
 from gpufleet.inventory import listing
 from gpufleet.inventory.alerts import AlertRow, read_alerts
 from gpufleet.inventory.event_log import EventLog
 from gpufleet.inventory.known_names import KnownNames
+from gpufleet.inventory.reservations import ReservationRow, past_reservations, read_reservations
 from gpufleet.inventory.status import Status, read_status
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import PackedCluster
@@ -29,7 +30,7 @@ from gpufleet.store.objects import open_objects
 from gpufleet.store.silences import Silence, new_silence, save_silence, silences_in_force
 from gpufleet.support.logs import logger
 from gpufleet.support.threads import run_each
-from gpufleet.support.times import When, parse_window
+from gpufleet.support.times import When, parse_time, parse_window
 from gpufleet.support.values import did_you_mean
 from gpufleet_schemas import Event
 from gpufleet_schemas.base import in_utc
@@ -177,6 +178,15 @@ class Fleet:
     def nodes(self, at: When | None = None, **filters: Unpack[FilterArguments]) -> list[listing.NodeRow]:
         return self._listed(listing.list_nodes, at, filters)
 
+    def reservations(
+        self, at: When | None = None, **filters: Unpack[FilterArguments]
+    ) -> list[ReservationRow]:
+        wanted = Filter.of(filters, RESERVATION_STATES)
+        if at is None:
+            return read_reservations(self.ledger, self.now(), wanted)
+        history, time = self.history(), parse_time(at, self.now())
+        return history.gathered(lambda: past_reservations(history.contents_at(time), time, wanted))
+
     def events(
         self,
         since: When | None = None,
@@ -193,7 +203,8 @@ class Fleet:
     ) -> EventLog:
         """For following events: each `read()` returns those that are new."""
         start, end = parse_window(since, until, self.now())
-        return EventLog(self.ledger, Filter.of(filters), start, None if until is None else end)
+        wanted = Filter.of(filters, RECORD_STATES + RESERVATION_STATES)
+        return EventLog(self.ledger, wanted, start, None if until is None else end)
 
     def send_test_event(self, matching: EventFilter, subscription: str | None = None) -> Event:
         """Send one labelled event that the filter matches, by the bus if there is one. It is not stored."""

@@ -124,10 +124,14 @@ def _of_the_setup(status: Status) -> Iterator[Line]:
 
 
 def _coming(due: Upcoming, alerts: Sequence[AlertRow]) -> Line:
-    name = "capacity.expiring" if due.kind == "capacity_ends" else "maintenance.scheduled"
-    what = f"the capacity of {due.group} ends for" if due.kind == "capacity_ends" else "maintenance of"
-    where = f"{due.cluster_name or due.subject} ({due.cloud}{', stale' * due.stale})"
-    about = [alert for alert in alerts if (alert.name, alert.subject) == (name, due.subject)]
+    name = "maintenance.scheduled" if due.kind == "maintenance" else "capacity.expiring"
+    what = {
+        "reservation_ends": "the reservation ends for",
+        "capacity_ends": f"the capacity of {due.group} ends for",
+        "maintenance": "maintenance of",
+    }[due.kind]
+    where = f"{due.reservation or due.cluster_name or due.subject} ({due.cloud}{', stale' * due.stale})"
+    about = [alert for alert in alerts if alert.name == name and alert.subject in (due.subject, *due.covers)]
     return Line(f"{where}: {what} {counted(due.nodes, 'node')}{_with_gpus(due.gpus)}", due.due_at, about)
 
 

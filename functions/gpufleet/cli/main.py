@@ -10,7 +10,20 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from gpufleet.cli import alerts, demo, events, export, history, listings, repair, setup, silence, status, sync
+from gpufleet.cli import (
+    alerts,
+    demo,
+    events,
+    export,
+    history,
+    listings,
+    repair,
+    reservations,
+    setup,
+    silence,
+    status,
+    sync,
+)
 from gpufleet.cli.options import Command, ConfigFile, examples, with_layout, with_options
 from gpufleet.cli.output import say, showing_debug_lines
 from gpufleet.errors import GpufleetError, UsageError
@@ -61,7 +74,20 @@ def _with_verbose(command: Command) -> Command:
     return with_options(command, run, {"verbose": _Verbose})
 
 
-for module in (demo, setup, sync, status, alerts, listings, events, silence, history, repair, export):
+for module in (
+    demo,
+    setup,
+    sync,
+    status,
+    alerts,
+    listings,
+    reservations,
+    events,
+    silence,
+    history,
+    repair,
+    export,
+):
     for each in module.commands.registered_commands:
         each.callback = each.callback and _with_verbose(with_layout(each.callback))
         each.cls = _Command

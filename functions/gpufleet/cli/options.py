@@ -113,7 +113,7 @@ def doubt_about(fleet: "Fleet", filters: "FilterArguments") -> str:
     from gpufleet.filters import Filter
     from gpufleet.inventory.listing import stale_heads
 
-    stale = stale_heads(fleet.ledger, fleet.now(), Filter.of(filters))
+    stale = stale_heads(fleet.ledger, fleet.now(), Filter.of(filters | {"state": None}))
     which = f"{stale[0].scope} is" if len(stale) == 1 else f"{len(stale):,} scopes are"
     return f" But {which} stale; see `gpufleet status`." if stale else ""
 

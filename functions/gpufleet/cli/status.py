@@ -75,6 +75,16 @@ def print_status(status: "Status", filters: "FilterArguments") -> None:
             if e.time
         ],
     )
+    _section(
+        "Reserved but idle",
+        [
+            {"cloud": r.cloud, "reservation": r.name or r.native_id, "gpu_model": r.gpu_model}
+            | {"idle_gpus": "?" if r.stale or r.idle_gpus is None else r.idle_gpus}
+            | {"reserved_gpus": r.reserved_gpus, "owner": r.owner, "ends_at": r.ends_at}
+            for r in status.idle
+        ],
+        spare="owner ends_at",
+    )
     _section("", [vars(total) for total in status.gpus])
     # An organisation's empty regions would push all the rest off the screen.
     listed = [s for s in status.scopes if s.clusters or _state(s) != "fresh" or not is_fitting()]
@@ -107,6 +117,8 @@ def _headline(status: "Status", filters: "FilterArguments") -> str:
     limits = {"blind spot": len(status.blind_spots), "stale scope": unread}
     if seen := ", ".join(counted(count, what) for what, count in limits.items() if count):
         text += f", as far as can be seen ({seen})"
+    if status.idle_gpus:
+        text += f"; {counted(status.idle_gpus, 'reserved GPU')} idle"
     return text + (f"; {counted(len(status.alerts), 'open alert')}" if status.alerts else "")
 
 
@@ -120,7 +132,7 @@ def _state(scope: "ScopeStatus") -> str:
 
 
 def _section(title: str, rows: Sequence[ValuesByColumn], spare: str = "") -> None:
-    """The spare column is a date, which the age beside it stands in for."""
+    """The spare columns are the first to go on a narrow screen."""
     if rows:
         print()
         if title:

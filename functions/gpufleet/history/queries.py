@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpufleet.config.history import HistorySettings
@@ -16,7 +17,7 @@ from gpufleet.history.tables.manifest import Manifest, TablesDamageError, load_m
 from gpufleet.history.tables.uncompacted import horizon_of
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
-from gpufleet.model.snapshot import PackedCluster, Snapshot
+from gpufleet.model.snapshot import Contents, PackedCluster, Snapshot
 from gpufleet.reconcile.diff import Difference, compare
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.damage import Damage
@@ -68,23 +69,28 @@ class History:
 
     def at(self, time: When) -> list[tuple[PackedCluster, bool]]:
         """Each cluster as last known at a time, and whether it was stale then."""
+        scopes = self.contents_at(time)
+        return self._checked(
+            [(held, id in stale) for _, (snapshot, _), stale in scopes for id, held in snapshot.items()]
+        )
+
+    def contents_at(self, time: When) -> list[tuple[str, Contents, set[str]]]:
+        """Each scope, what it was last known to hold at a time, and the ids of what was stale then."""
         moment = parse_time(time, self._now)
         if moment - _CLOCKS_DIFFER_BY > self._horizon:
             raise UsageError(
                 f"{moment:%Y-%m-%d %H:%M} UTC is in the future; it is now {self._now:%Y-%m-%d %H:%M} UTC"
             )
         found = [
-            (head, id, held) for head, snapshot in self._snapshots(moment) for id, held in snapshot.items()
+            (head, held, {id: self._stale_by_head(head, id, moment) for id in chain(*held)})
+            for head, held in self._contents(moment)
         ]
-        verdicts = [self._stale_by_head(head, id, moment) for head, id, _ in found]
-        in_gap = self._in_ended_gap(moment) if None in verdicts else set()
-        return self._checked(
-            [
-                (held, (head.scope, id) in in_gap if stale is None else stale)
-                for (head, id, held), stale in zip(found, verdicts, strict=True)
-                if head.scope not in self._damage.found
-            ]
-        )
+        in_gap = self._in_ended_gap(moment) if any(None in each[2].values() for each in found) else set()
+        return [
+            (scope, held, {id for id, v in verdicts.items() if v or (v is None and (scope, id) in in_gap)})
+            for head, held, verdicts in found
+            if (scope := head.scope) not in self._damage.found
+        ]
 
     def diff(self, t1: When, t2: When) -> Rows:
         """A row for each record that differs between two times."""
@@ -185,25 +191,26 @@ class History:
             yield reading
 
     def _snapshots(self, moment: datetime) -> list[tuple[Head, Snapshot]]:
+        return [(head, held.snapshot) for head, held in self._contents(moment)]
+
+    def _contents(self, moment: datetime) -> list[tuple[Head, Contents]]:
         manifest, heads = self._state
         if manifest.kept_from and moment.date() < manifest.kept_from:
             raise UsageError(f"retention has deleted the history before {manifest.kept_from} 00:00 UTC")
         sound = [head for head in heads if head.scope not in self._damage.found]
         return self._damage.each(
-            lambda head: (head, ChainReader(self._ledger, head).snapshot_at(moment)), sound
+            lambda head: (head, ChainReader(self._ledger, head).contents_at(moment)), sound
         )
 
-    def _stale_by_head(self, head: Head, cluster_id: str, moment: datetime) -> bool | None:
-        """None if the cluster has been read since, so that only a gap that has ended can tell."""
-        status = head.reads.clusters.get(cluster_id)
+    def _stale_by_head(self, head: Head, id: str, moment: datetime) -> bool | None:
+        """Of a cluster or a reservation. None if it has been read since, so that only a gap can tell."""
+        status = head.status_of(id)
         if status is None or status.read_at is None or moment < status.read_at:
             return None
         latest = max(moment, self._now)
         observed_until = status.observed_until(latest) or latest
         is_overdue = observed_until <= moment and observed_until < latest
-        return is_overdue or bool(
-            head.time and moment >= head.time and head.reads.is_stale(moment, cluster_id)
-        )
+        return is_overdue or bool(head.time and moment >= head.time and head.is_stale(moment, id))
 
     def _in_ended_gap(self, moment: datetime) -> set[tuple[str, str]]:
         time = timestamp(moment)

@@ -75,12 +75,20 @@ def _allowed(wanted: Filter, head: Head, snapshot: Snapshot) -> list[OpenAlert]:
     clusters = {id: held.cluster.record() for id, held in snapshot.items()}
     groups, names = groups_by_id(snapshot), {id: node.name for id, node in nodes_by_id(snapshot).items()}
 
-    def allows(alert: OpenAlert) -> bool:
-        group = groups.get(alert.subject)
+    reservations = head.known_reservations
+
+    def allows(alert: OpenAlert, group_id: str) -> bool:
+        group = groups.get(group_id)
         cluster = clusters.get(group.cluster_id if group else alert.subject)
-        about = {"group": group.name, "gpu_model": group.gpu_model} if group else {}
+        about: dict[str, object] = {"group": group.name, "gpu_model": group.gpu_model} if group else {}
+        if reserved := reservations.get(alert.subject):
+            about |= {"reservation": reserved, "region": reserved.region, "gpu_model": reserved.gpu_model}
         about |= {"cluster_id": cluster.id, "region": cluster.region} if cluster else {}
         data = EventData.model_validate(vars(alert) | head.where._asdict() | about)
         return wanted.allows_event(data, clusters, names)
 
-    return list(filter(allows, head.health.alerts))
+    return [
+        alert
+        for alert in head.health.alerts
+        if any(allows(alert, id) for id in (alert.subject, *(groups.keys() & alert.covers)))
+    ]

@@ -9,6 +9,7 @@ from gpufleet.config import Config
 from gpufleet.errors import PartialAnswerError
 from gpufleet.filters import FilterArguments, choices
 from gpufleet.model.head import Head
+from gpufleet.model.kinds import RESERVATION
 from gpufleet.model.names import Patterns, label_as_compared, names_of
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.store.damage import Damage
@@ -20,15 +21,15 @@ _Row = Mapping[str, Any]
 _MAX_LISTED = 8
 _WHERE = {
     "account": ("cluster", "account"),
-    "region": ("cluster", "region"),
-    "kind": ("cluster", "kind"),
+    "region": ("cluster reservation", "region"),
+    "kind": ("cluster reservation", "kind"),
     "cluster": ("cluster", "name id native_id"),
     "cluster_name": ("cluster", "name"),
     "group": ("group", "name"),
     "node": ("node", "id alias_id name instance_id hostname private_ip"),
-    "gpu_model": ("group node", "gpu_model"),
-    "owner": ("cluster node", "owner"),
-    "label": ("cluster node", "labels"),
+    "gpu_model": ("group node reservation", "gpu_model"),
+    "owner": ("cluster node reservation", "owner"),
+    "label": ("cluster node reservation", "labels"),
 }
 """For each kind of name, the records and the fields that hold it."""
 
@@ -92,6 +93,12 @@ class KnownNames:
     def _names(self, kind: str) -> Iterator[str]:
         types, fields = (words.split() for words in _WHERE[kind])
         yield from _names_in(kind, self._rows_of_heads(kind))
+        if "reservation" in types:
+            reserved = [each for head in self._heads for each in head.known_reservations.values()]
+            yield from _names_in(
+                kind, ({field: getattr(each, field) for field in fields} for each in reserved)
+            )
+            yield from [RESERVATION] * (kind == "kind" and bool(reserved))
         rows = (
             {field: getattr(source, field) for field in fields}
             for held in self._current

@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from gpufleet.config import Config
 from gpufleet.filters import Filter
 from gpufleet.inventory.listing import read_scopes
+from gpufleet.inventory.reservations import ReservationView, chosen, reservation_views
 from gpufleet.model.head import Head
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.store.damage import Damage
@@ -18,11 +19,14 @@ from gpufleet_schemas.events import RESOLUTIONS
 _SCOPE = ("scope",)
 _GROUP = ("scope", "cloud", "cluster", "group")
 _NODES = (*_GROUP, "gpu_model", "owner", "state")
+_RESERVATION = ("scope", "cloud", "reservation", "gpu_model", "owner")
 GAUGES = {
     "gpus": (_NODES, "GPUs by their node's state, which is `stale` while the node's record is."),
     "nodes": (_NODES, "Nodes by state, which is `stale` while the node's record is."),
     "wanted_nodes": (_GROUP, "The nodes that a group wants, where that is known."),
     "shortfall_nodes": (_GROUP, "Wanted nodes that are not known to be ready."),
+    "reserved_gpus": (_RESERVATION, "The GPUs of an active reservation."),
+    "idle_gpus": (_RESERVATION, "Reserved GPUs that are not in use. Absent while that is stale or unknown."),
     "uncounted_nodes": (_SCOPE, "Nodes of an unrecognised machine type, whose GPUs are left out."),
     "open_alerts": (("scope", "name", "severity"), "Open alerts, silenced ones included."),
     "open_incidents": (_SCOPE, "Nodes that were lost and are not yet back."),
@@ -80,6 +84,9 @@ def read_gauges(
                 gauges.add("undelivered_events", count, head.scope, subscription)
             for packed in snapshot.values():
                 _add_cluster(gauges, head, packed, now)
+    sound = (each for each in scopes if each[0].scope not in damage.found)
+    for view in chosen(reservation_views(sound, now), Filter.of({})):
+        _add_reservation(gauges, view)
     for scope in damage.found:
         gauges.add("scope_damaged", 1, scope)
     gauges.add("store_readable", 1)
@@ -106,6 +113,15 @@ def _add_scope(gauges: Gauges, head: Head, config: Config, now: datetime) -> Non
             gauges.add("open_alerts", 0, head.scope, name, severity)
     for alert in head.health.alerts:
         gauges.add("open_alerts", 1, head.scope, alert.name, alert.severity)
+
+
+def _add_reservation(gauges: Gauges, view: ReservationView) -> None:
+    row = view.row
+    labels = (view.scope, row.cloud, row.name or row.native_id, row.gpu_model or "", row.owner or "")
+    if row.state == "active" and row.reserved_gpus is not None:
+        gauges.add("reserved_gpus", row.reserved_gpus, *labels)
+        if row.idle_gpus is not None and not row.stale:
+            gauges.add("idle_gpus", row.idle_gpus, *labels)
 
 
 def _add_cluster(gauges: Gauges, head: Head, packed: PackedCluster, now: datetime) -> None:

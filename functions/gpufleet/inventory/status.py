@@ -12,6 +12,7 @@ from gpufleet.filters import Filter
 from gpufleet.inventory.alerts import AlertRow, alerts_in
 from gpufleet.inventory.known_names import KnownNames
 from gpufleet.inventory.listing import ClusterView, read_scopes, views_of
+from gpufleet.inventory.reservations import ReservationRow, ReservationView, chosen, reservation_views
 from gpufleet.model.head import Head
 from gpufleet.model.names import Patterns
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
@@ -60,15 +61,18 @@ class Short(Model):
 
 
 class Upcoming(Model):
-    """The end of a group's capacity, or a cluster's maintenance of one day."""
+    """The end of a reservation or of a group's capacity, or a cluster's maintenance of one day."""
 
     due_at: datetime
-    kind: Literal["capacity_ends", "maintenance"]
+    kind: Literal["reservation_ends", "capacity_ends", "maintenance"]
     cloud: str
     cluster_name: str | None
     group: str | None = None
+    reservation: str | None = None
     subject: str
-    """The group's or the cluster's id."""
+    """The id of the reservation, group or cluster."""
+    covers: tuple[str, ...] = ()
+    """The ids of the groups that end with a reservation."""
     nodes: int
     gpus: Quantity
     stale: bool
@@ -107,10 +111,14 @@ class Status(Model):
     """Held when last seen, in whatever state."""
     uncounted_nodes: int
     """Held nodes of an unrecognised machine type, which the totals leave out."""
+    idle_gpus: Quantity
+    """Reserved and not in use. Of fresh reservations only."""
     open_incidents: int
     gpus: list[GpuTotal]
     broken: list[Broken]
     short: list[Short]
+    idle: list[ReservationRow]
+    """The reservations that are not known to be in full use, the most idle first."""
     scopes: list[ScopeStatus]
     blind_spots: list[ScopeBlindSpot]
     alerts: list[AlertRow]
@@ -145,7 +153,16 @@ def read_status(ledger: Ledger, config: Config, now: datetime, wanted: Filter, k
         shown += ((head, view) for view in views)
         scopes.append(_scope_status(head, snapshot, views, config, now))
     gpus = _totals(shown)
-    upcoming = (due for head, view in shown for due in _upcoming(head, view, now, config.warn_before))
+    reserved = [view for view in chosen(reservation_views(read, now), wanted) if view.row.state != "ended"]
+    idle = [row for row, *_ in reserved if row.idle_gpus != 0 or (row.stale and row.state == "active")]
+    upcoming = [due for view in reserved for due in _ending(view, now, config.warn_before)]
+    covered = {id for due in upcoming for id in due.covers}
+    upcoming += (
+        due
+        for head, view in shown
+        for due in _upcoming(head, view, now, config.warn_before)
+        if due.subject not in covered
+    )
     heads = [head for head, _ in read]
     status = Status(
         time=now,
@@ -153,10 +170,12 @@ def read_status(ledger: Ledger, config: Config, now: datetime, wanted: Filter, k
         ready_gpus=sum(total.ready_gpus for total in gpus),
         stale_gpus=sum(total.stale_gpus for total in gpus),
         uncounted_nodes=sum(node.gpu_count is None for _, view in shown for node in _held(view.packed)),
+        idle_gpus=sum(row.idle_gpus or 0 for row in idle if not row.stale),
         open_incidents=incidents,
         gpus=gpus,
         broken=[each for head, view in shown for each in _broken(head, view)],
         short=short,
+        idle=sorted(idle, key=lambda row: -(row.idle_gpus or 0)),
         scopes=scopes,
         blind_spots=[
             ScopeBlindSpot(scope=head.scope, **vars(each))
@@ -236,6 +255,23 @@ def _short(head: Head, view: ClusterView, now: datetime) -> Iterator[Short]:
                 since=None if seconds is None else (head.time or now) - timedelta(seconds=seconds),
                 gpus=per_node and missing * per_node,
             )
+
+
+def _ending(view: ReservationView, now: datetime, warn_before: timedelta) -> Iterator[Upcoming]:
+    row, clusters = view.row, view.snapshot.values()
+    if row.ends_at and row.ends_at - now <= warn_before:
+        yield Upcoming(
+            due_at=row.ends_at,
+            kind="reservation_ends",
+            cloud=row.cloud,
+            cluster_name=None,
+            reservation=row.name or row.native_id,
+            subject=row.id,
+            covers=tuple(g.id for held in clusters for g in held.groups.values() if held.ends_with(g, row)),
+            nodes=row.reserved_nodes or 0,
+            gpus=row.reserved_gpus or 0,
+            stale=row.stale,
+        )
 
 
 def _upcoming(head: Head, view: ClusterView, now: datetime, warn_before: timedelta) -> Iterator[Upcoming]:

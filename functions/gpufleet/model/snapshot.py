@@ -104,6 +104,14 @@ class PackedCluster:
             return True
         return record.capacity_ends_at is not None and record.capacity_ends_at <= time
 
+    def ends_with(self, group: Packed[Group], reservation: Reservation) -> bool:
+        """Whether their ends are one. A group whose nodes name no reservation is matched by its type."""
+        theirs, ours = group.capacity_ends_at, reservation.ends_at
+        if not (theirs and ours and abs(theirs - ours) <= ENDS_EARLY_BY):
+            return False
+        used = {node.reservation_id for node in self.nodes.values() if node.group == group.name} - {None}
+        return reservation.id in used if used else group.record().machine_type == reservation.machine_type
+
     def wanted(self, group: str, time: datetime) -> int | None:
         """Its desired size, but 0 while its cluster is first being created, and once it is ending."""
         if self.is_ending(group, time):

@@ -20,7 +20,7 @@ from gpufleet.errors import DamageError, UsageError
 from gpufleet.model.change_set import ChangeSet, ChangeSetHeader, Versioned
 from gpufleet.model.clock import no_later_than
 from gpufleet.model.head import Head
-from gpufleet.model.snapshot import Contents, Snapshot, from_lines
+from gpufleet.model.snapshot import Contents, from_lines
 from gpufleet.store.formats import decode, skim, unpack
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName, retention_key, sequence_of, sequence_prefix
 from gpufleet.store.ledger import Ledger
@@ -83,9 +83,6 @@ class ChainReader:
         """
         walk = self._walk(self._start_for(time, max(after, search_from)), after, None)
         return (change_set for change_set in walk if change_set.header.time <= time)
-
-    def snapshot_at(self, time: datetime) -> Snapshot:
-        return self.contents_at(time).snapshot
 
     def contents_at(self, time: datetime) -> Contents:
         """Exactly what was held at a time, from a snapshot and the events after it (guarantee 5)."""

@@ -16,7 +16,7 @@ from gpufleet.store.layout import SILENCES
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Objects
 from gpufleet.support.config_table import parse_duration
-from gpufleet_schemas import Cluster, Incident
+from gpufleet_schemas import Cluster, Incident, Reservation
 from gpufleet_schemas.base import Model, Time
 
 _ATTEMPTS = 8
@@ -101,22 +101,27 @@ def silenced_in(ledger: Ledger, head: Head, silences: Sequence[Silence]) -> Call
     def is_silenced(alert: OpenAlert) -> bool:
         return bool(silences) and all(
             any(silence.covers({**where, **thing}) for silence in silences)
-            for thing in list(_things(alert, snapshot())) or [{}]
+            for thing in list(_things(alert, snapshot(), head.known_reservations.get(alert.subject))) or [{}]
         )
 
     return is_silenced
 
 
-def _things(alert: OpenAlert, snapshot: Snapshot) -> Iterator[_Names]:
-    """Its nodes, else its group, else its clusters, else its owners."""
-    groups = (group for held in snapshot.values() for group in held.groups.values())
+def _things(alert: OpenAlert, snapshot: Snapshot, reserved: Reservation | None) -> Iterator[_Names]:
+    """Its nodes, else its groups and its reservation, else its clusters, else its owners."""
+    ids = {alert.subject, *alert.covers}
+    groups = [group for held in snapshot.values() for group in held.groups.values() if group.id in ids]
     owner = alert.owners if len(alert.owners) == 1 else ()
     if alert.incidents:
         still_open = [each for each in alert.incidents if not each.closed_at]
         yield from (_lost_node(incident, snapshot) for incident in still_open or alert.incidents)
-    elif group := next((each for each in groups if each.id == alert.subject), None):
-        cluster = snapshot[group.cluster_id].cluster.record()
-        yield {**_cluster(cluster), "group": [group.name], "gpu_model": [group.gpu_model]}
+    elif groups or reserved:
+        clusters = [snapshot[group.cluster_id].cluster.record() for group in groups]
+        for cluster, group in zip(clusters, groups, strict=True):
+            yield {**_cluster(cluster), "group": [group.name], "gpu_model": [group.gpu_model]}
+        # Silencing the groups that use a reservation must not keep the warning from another owner.
+        if reserved and not any(reserved.owner in (None, cluster.owner) for cluster in clusters):
+            yield {**_cluster(reserved), "cluster": [], "gpu_model": [reserved.gpu_model]}
     elif alert.subject in snapshot:
         yield _cluster(snapshot[alert.subject].cluster.record())
     elif alert.clusters:
@@ -128,7 +133,7 @@ def _things(alert: OpenAlert, snapshot: Snapshot) -> Iterator[_Names]:
         yield from ({"owner": [name]} for name in alert.owners)
 
 
-def _cluster(cluster: Cluster, labels: Mapping[str, str] | None = None) -> _Names:
+def _cluster(cluster: Cluster | Reservation, labels: Mapping[str, str] | None = None) -> _Names:
     labels = labels or {}
     return {
         "cluster": [cluster.name, cluster.id, cluster.native_id],

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
 from gpufleet.model.head import OpenAlert
-from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, PackedCluster, groups_by_id
+from gpufleet.model.snapshot import Packed, PackedCluster, groups_by_id
 from gpufleet.reconcile.alerts.steps import Step, in_words, raised, resolved
 from gpufleet.reconcile.events import Context, reservation_in_words
 from gpufleet.reconcile.groups import group_of, is_staying
@@ -30,7 +30,11 @@ def on_capacity_ends(context: Context, open: Sequence[OpenAlert]) -> Iterator[St
     spoken_for = set[str]()
     for id, reservation in context.reservations.items():
         if is_near(ends_at := reservation.ends_at) and ends_at:
-            alike = {key for key, group in ending.items() if _ends_with(context, group, reservation)}
+            alike = {
+                key
+                for key, group in ending.items()
+                if context.current[group.cluster_id].ends_with(group, reservation)
+            }
             spoken_for |= alike
             if reservation.state != "ended" and ends_at > run.time and told.isdisjoint({id, *alike}):
                 yield _raise_for_reservation(context, reservation, ends_at, [groups[key] for key in alike])
@@ -64,16 +68,6 @@ def _capacity_in_words(record: Group | Reservation) -> str:
     if isinstance(record, Reservation):
         return reservation_in_words(record)
     return f"The capacity of group {record.name} of {record.cluster_name}"
-
-
-def _ends_with(context: Context, group: Packed[Group], reservation: Reservation) -> bool:
-    """A group none of whose nodes names a reservation, such as an empty one, is matched by its type."""
-    theirs, ours = group.capacity_ends_at, reservation.ends_at
-    if not (theirs and ours and abs(theirs - ours) <= ENDS_EARLY_BY):
-        return False
-    nodes = context.current[group.cluster_id].nodes.values()
-    used = {node.reservation_id for node in nodes if node.group == group.name and node.reservation_id}
-    return reservation.id in used if used else group.record().machine_type == reservation.machine_type
 
 
 def _raise_for_reservation(
