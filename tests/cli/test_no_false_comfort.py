@@ -37,11 +37,19 @@ def test_status_shows_what_is_coming_up_once(gpufleet, harness_for, world):
     due = (world.now + timedelta(days=3)).replace(second=0)
     for node in cluster.nodes[:2]:
         node.maintenance_at = due
-    harness_for("gcp").events(minutes=0)
-    [line] = (line for line in gpufleet("status").out.splitlines() if "maintenance" in line)
-    assert line.startswith(f"{due:%Y-%m-%d %H:%M}") and "tune (gcp): maintenance of 2 nodes (16 GPUs)" in line
-    status = gpufleet("status", "-o", "json").json
-    assert [alert["name"] for alert in status["alerts"]] == ["maintenance.scheduled"]
+    for name, days in (("soon", 2), ("later", 8)):
+        [group] = world.add_cluster("aws", name, 1).groups
+        group.purchase_option, group.traits["plan_ends_at"] = "reserved", due + timedelta(days=days - 3)
+    harness_for("gcp", "aws").events(minutes=0)
+    table = gpufleet("status").out
+    capacity, maintenance = table.partition("Coming up:\n")[2].partition("\n\n")[0].splitlines()[1:]
+    assert capacity.startswith(f"{due - timedelta(days=1):%Y-%m-%d %H:%M}")
+    assert capacity.endswith(
+        "soon (aws): the capacity of workers ends for 1 node (8 GPUs) [capacity.expiring]"
+    )
+    assert maintenance.startswith(f"{due:%Y-%m-%d %H:%M}")
+    assert maintenance.endswith("tune (gcp): maintenance of 2 nodes (16 GPUs) [maintenance.scheduled]")
+    assert "2 open alerts" in table and "Needs attention" not in table
 
 
 def test_the_wrong_folder_is_exit_2(gpufleet, tmp_path):

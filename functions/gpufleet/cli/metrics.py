@@ -1,6 +1,7 @@
 """Prometheus metrics, printed or written by `export metrics` and served by `sync --watch --listen`."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,7 @@ def export(fleet: Fleet, file: Path | None) -> None:
     damage = Damage()
     gauges = _read(fleet, damage)
     if file is None:
-        print(generate_latest(gauges).decode(), end="")
+        sys.stdout.buffer.write(generate_latest(gauges))  # The format is UTF-8, whatever the console is.
     else:
         try:
             write_to_textfile(str(file), gauges)

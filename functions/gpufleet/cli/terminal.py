@@ -12,7 +12,6 @@ import sys
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import typer
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -26,7 +25,7 @@ _PROSE_WIDTHS = 36, 56
 """Prose needs the first beside other columns, and up to the second if it is long."""
 _SHORTEST = 20
 """An EC2 instance id, an IPv4 address and a time are never shortened."""
-_SHORTEST_OF = {"scope": 40, "call": 40, "cluster": 16, "owner": 16}
+_SHORTEST_OF = {"scope": 40, "call": 40, "private_ip": 40, "cluster": 16, "owner": 16}
 _UUID = 36
 """An id up to this long is not shortened either, since it may have to be typed."""
 _COMFORTABLE_NAME = 24
@@ -34,14 +33,12 @@ _CAVEATS = ("stale", "uncounted_node_hours", "unpriced_gpu_hours")
 """These make room for others only while they have nothing to say."""
 _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC|-")
 _WORD = re.compile(r" *(?:`[^`]*`|[^ ])+")
-_SHORT = re.compile(r"(.+)/(?!\1$)")
+_NOT_ALL = re.compile(r"(.+)/(?!\1$)")
+"""As in 2/3."""
 _COLOURED = ("state", "severity", "outcome", "result")
-_STYLES: dict[str, dict[str, Any]] = {
-    "heading": {"bold": True},
-    **dict.fromkeys(("failed", "critical", "error"), {"fg": "red", "bold": True}),  # noqa: RUF024
-    **dict.fromkeys(  # noqa: RUF024
-        ("warning", "stale", "partial", "provisioning", "maintenance", "unknown"), {"fg": "yellow"}
-    ),
+_COLOURS = {
+    **dict.fromkeys(("failed", "critical", "error"), "red"),
+    **dict.fromkeys(("warning", "stale", "partial", "provisioning", "maintenance", "unknown"), "yellow"),
 }
 
 
@@ -98,8 +95,9 @@ class _Column:
     @cached_property
     def comfortable(self) -> int:
         if self.is_prose:  # Half of a name would read as another, so its longest word must fit.
+            words = {word.strip() for cell in self.distinct for word in _WORD.findall(cell)}
             usual = min(self.whole, max(_PROSE_WIDTHS[0], self.whole // 2), _PROSE_WIDTHS[1])
-            return max([usual, *map(cell_len, {word for cell in self.distinct for word in cell.split()})])
+            return max([usual, *map(cell_len, words)])
         return max(self.least, min(self.whole, _COMFORTABLE_NAME))
 
     def shorten(self) -> None:
@@ -116,7 +114,7 @@ class _Column:
     def padded(self, text: str, style: str = "") -> str:
         if self.name in _COLOURED:
             style = style or text.partition(",")[0]
-        elif (self.name, text) == ("stale", "yes") or (self.name.endswith("_ready") and _SHORT.match(text)):
+        elif (self.name, text) == ("stale", "yes") or (self.name.endswith("_ready") and _NOT_ALL.match(text)):
             style = "warning"
         space, text = " " * (self.width - cell_len(text)), _styled(text, style)
         return space + text if self.is_numeric else text + space
@@ -212,9 +210,10 @@ def _terminal_width() -> int:
 
 
 def _styled(text: str, style: str) -> str:
-    if not text or style not in _STYLES or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+    is_styled = text and (style == "heading" or style in _COLOURS)
+    if not is_styled or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
-    return typer.style(text, **_STYLES[style])
+    return typer.style(text, fg=_COLOURS.get(style), bold=style == "heading" or None)
 
 
 def _encodable(text: str) -> str:
