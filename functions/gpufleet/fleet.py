@@ -4,6 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from hashlib import sha256
@@ -29,7 +30,7 @@ from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
 from gpufleet.store.silences import Silence, new_silence, save_silence, silences_in_force
 from gpufleet.support.logs import logger
-from gpufleet.support.threads import run_each
+from gpufleet.support.threads import results_of, run_each, start_each
 from gpufleet.support.times import When, parse_time, parse_window
 from gpufleet.support.values import did_you_mean
 from gpufleet_schemas import Event
@@ -47,6 +48,7 @@ R = TypeVar("R")
 Clock = Callable[[], datetime]
 
 _PARALLEL_SCOPES = 16
+_HEAD_START_SHARE = 0.25
 
 
 class Fleet:
@@ -130,8 +132,14 @@ class Fleet:
                 return report(SyncResult(str(target.scope), "skipped"))
             return report(self.engine.sync(target, seconds=seconds, role="heir" if take_over else "guest"))
 
-        results = [*map(report, failures), *run_each(sync_one, targets, _PARALLEL_SCOPES)]
-        results += map(report, self.engine.end_abandoned(targets, failures))
+        results = [*map(report, failures), *map(report, self.engine.end_abandoned(targets, failures))]
+        borrowers = [each for each in targets if cloud_named(each.scope.cloud).traits.borrows_machines]
+        started = start_each(sync_one, [each for each in targets if each not in borrowers], _PARALLEL_SCOPES)
+        if borrowers:  # They go last if they can, to learn which of their machines the clouds hold.
+            wait(started, seconds * _HEAD_START_SHARE)
+            seconds = self.config.deadline.total_seconds() - (time.monotonic() - began)
+            started += start_each(sync_one, borrowers, _PARALLEL_SCOPES)
+        results += results_of(started)
         self._tidy_store(self.config.deadline.total_seconds() - (time.monotonic() - began))
         return results
 

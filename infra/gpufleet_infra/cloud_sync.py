@@ -13,7 +13,7 @@ from constructs import Construct
 from gpufleet.clouds import cloud_named
 from gpufleet.config import Config
 from gpufleet.handlers.deployment import QUEUE_VARIABLE
-from gpufleet.store.layout import RETENTION, SYNC_PREFIXES
+from gpufleet.store.layout import HEADS, LOANS, OVERFLOW, RETENTION, SNAPSHOTS, SYNC_PREFIXES
 from gpufleet_infra.function import FleetFunction
 from gpufleet_infra.grants import grant_secrets, grant_statement, grant_store
 
@@ -81,6 +81,8 @@ class CloudSync(Construct):
         worker, sources = self.worker, self.worker.config.sources
         prefixes = [f"{prefix}{self.cloud}/" for prefix in SYNC_PREFIXES]
         grant_store(worker, read=[*prefixes, f"{RETENTION}{self.cloud}/"], write=prefixes)
+        if cloud_named(self.cloud).traits.borrows_machines:
+            grant_store(worker, read=[HEADS, OVERFLOW, SNAPSHOTS, LOANS], write=[LOANS])
         grant_secrets(worker, (s.credentials.removeprefix("secret:") for s in sources if s.credentials))
         self.queue.grant_consume_messages(worker.role)
         self.queue.grant_send_messages(worker.role)

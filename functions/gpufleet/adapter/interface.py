@@ -1,8 +1,8 @@
 """What a cloud must provide. Adapters fetch and normalize; they never retry, diff, store or publish."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from gpufleet.adapter.caller import Caller, Operation
@@ -50,6 +50,8 @@ class ClusterRead:
     nodes: Sequence[Node]
     dead_nodes: frozenset[str] = frozenset()
     """The ids of nodes listed as deleted."""
+    providers: Mapping[str, str] = field(default_factory=dict)
+    """With `Traits.borrows_machines`: by a node's id, the name of the cloud whose machine it is."""
     undivided: Group | None = None
     """Where Kubernetes pools give a managed cluster its groups, the `default` group that all its nodes
     would share otherwise. A size that the config declares for `default` is the whole cluster's, so the

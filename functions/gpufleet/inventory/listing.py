@@ -4,9 +4,10 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
+from gpufleet.clouds import cloud_named, cloud_names
 from gpufleet.filters import Filter
 from gpufleet.model.head import Head
-from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
+from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, nodes_by_id, without_nodes
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet_schemas import Cluster, Group, Node
@@ -62,10 +63,25 @@ def read_scopes(ledger: Ledger, wanted: Filter, damage: Damage) -> list[tuple[He
         if s.read_at
     )
     home = {id: scope for _, scope, id in reads}
-    return [
+    scopes = [
         (head, {id: held for id, held in snapshot.items() if home.get(id, head.scope) == head.scope})
         for head, snapshot in scopes
     ]
+    # Kubernetes gives up a machine only at its first sync after the cloud's.
+    borrowers = {head.scope for head, _ in scopes if _borrows_machines(head.where.cloud)}
+    others = (snapshot for head, snapshot in scopes if borrowers and head.scope not in borrowers)
+    held = {node.instance_id for each in others for node in nodes_by_id(each).values() if node.instance_id}
+
+    def own(snapshot: Snapshot) -> Snapshot:
+        return without_nodes(
+            snapshot, {id for id, n in nodes_by_id(snapshot).items() if n.instance_id in held}
+        )
+
+    return [(head, own(snapshot) if head.scope in borrowers else snapshot) for head, snapshot in scopes]
+
+
+def _borrows_machines(cloud: str) -> bool:
+    return cloud in cloud_names() and cloud_named(cloud).traits.borrows_machines
 
 
 def current_views(ledger: Ledger, now: datetime, wanted: Filter, damage: Damage) -> list[ClusterView]:

@@ -1,7 +1,9 @@
 """What something other than a cloud's API says of a machine's health."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 from gpufleet_schemas.base import Time
 
@@ -29,3 +31,18 @@ class Verdict:
     asks_reboot: bool = False
     is_in_repair: bool = False
     """The cloud has shown the machine out of service since the fault."""
+
+
+class LentState(NamedTuple):
+    state: str
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Loan:
+    """What one Kubernetes scope says of the machines that one cloud's scope holds."""
+
+    clusters: tuple[str, ...]
+    """The ids of the cloud's clusters that hold them."""
+    unwell: Mapping[str, LentState]
+    """Those that are failed or cordoned, by instance id."""

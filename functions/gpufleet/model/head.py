@@ -108,6 +108,8 @@ class Reads:
     """Clusters that exist but that filters leave out."""
     declared: tuple[str, ...] = ()
     """Groups whose desired size comes from the config."""
+    left_to: tuple[str, ...] = ()
+    """For a Kubernetes scope, the clouds' scopes that hold its machines."""
     missing: Mapping[str, Time] = field(default_factory=dict)
     """Clusters and nodes that are kept although every read since this time has lacked them."""
     ever_held_clusters: bool = False

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import NAMESPACE_URL, uuid5
 
-from gpufleet.model.evidence import Evidence
+from gpufleet.model.evidence import Evidence, Loan
 from gpufleet.model.head import BlindSpot
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
@@ -24,6 +24,8 @@ class Traits:
     """A machine can leave one cluster for another."""
     lists_managed_machines: bool = True
     """Its listing of machines has the managed clusters' nodes too, and a machine can pass between the two."""
+    borrows_machines: bool = False
+    """Its machines may be another cloud's, whose record is then the only one."""
     not_found_states: tuple[str, ...] = ()
     """The native states of a node whose machine the cloud cannot find."""
     self_sizing_kinds: tuple[str, ...] = ()
@@ -116,6 +118,13 @@ class Observation:
     """What each operation that lists them answered, or why it did not. Empty if the config wants none."""
     blind_spots: tuple[BlindSpot, ...] = ()
     evidence: Sequence[Evidence] = ()
+    providers: Mapping[str, str] = field(default_factory=dict)
+    """For a node whose machine is another cloud's, that cloud's name."""
+    left_to: tuple[str, ...] = ()
+    handed_over: Set[str] = frozenset()
+    """The records that come or go only because another scope lets go of their machines, or takes them."""
+    loans: Mapping[str, Loan] = field(default_factory=dict)
+    """What other scopes say of this one's machines."""
     lockout: Lockout | None = None
     is_retirement: bool = False
     """The cloud was not asked: the scope is being ended, or that is being undone."""

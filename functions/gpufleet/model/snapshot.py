@@ -5,7 +5,7 @@ records, so a sync builds full models only for the few that differ.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cache
@@ -160,6 +160,17 @@ def with_nodes(snapshot: Snapshot, nodes: Iterable[Packed[Node]]) -> Snapshot:
         id: replace(snapshot[id], nodes={**snapshot[id].nodes, **new}) for id, new in by_cluster.items()
     }
     return {**snapshot, **changed}
+
+
+def without_nodes(snapshot: Snapshot, ids: Collection[str]) -> Snapshot:
+    """A copy without these nodes, and without the groups that had no others."""
+
+    def rest_of(held: PackedCluster) -> PackedCluster:
+        nodes = {id: node for id, node in held.nodes.items() if id not in ids}
+        emptied = {node.group for node in held.nodes.values()} - {node.group for node in nodes.values()}
+        return PackedCluster(held.cluster, {n: g for n, g in held.groups.items() if n not in emptied}, nodes)
+
+    return {id: rest_of(held) for id, held in snapshot.items()} if ids else snapshot
 
 
 def to_lines(snapshot: Snapshot) -> list[bytes]:

@@ -3,15 +3,16 @@
 All of this package is pure: it has no clock, I/O or threads, changes no argument, and knows no cloud's name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from gpufleet.model.change_set import FORMAT, ChangeSetHeader, PackedEvent
 from gpufleet.model.evidence import Evidence
 from gpufleet.model.head import Chain, Head, Reads, ReadStatus
-from gpufleet.model.observation import Observation, Run
-from gpufleet.model.snapshot import Contents, Snapshot, nodes_by_id
+from gpufleet.model.observation import Observation, Run, Unread
+from gpufleet.model.snapshot import Contents, Snapshot, groups_by_id, nodes_by_id, without_nodes
 from gpufleet.reconcile.alerts import review_alerts
 from gpufleet.reconcile.clock import next_clock
 from gpufleet.reconcile.diff import Difference, Differences, compare, with_causes
@@ -19,7 +20,18 @@ from gpufleet.reconcile.events import Context, baseline_draft, numbered, record_
 from gpufleet.reconcile.holds import Accepted, accept, failing
 from gpufleet.reconcile.incidents import track_incidents
 from gpufleet.reconcile.reservations import AcceptedReservations, accept_reservations, reservation_drafts
-from gpufleet.reconcile.verdicts import Verdicts, news_in, reviewed, taken_in, with_faults, with_repairs
+from gpufleet.reconcile.verdicts import (
+    Verdicts,
+    news_in,
+    reviewed,
+    taken_in,
+    with_faults,
+    with_loans,
+    with_repairs,
+)
+
+if TYPE_CHECKING:
+    from gpufleet.support.failures import CloudError
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Commit:
 
 
 def reconcile(run: Run, head: Head, previous: Snapshot, found: Observation) -> Commit:
+    found = replace(found, read=with_loans(found.read, found.loans))
     interval = run.interval if head.reads.ever_held_clusters or found.holds_any else run.idle_interval
     accepted = accept(run, head.reads, previous, found, interval)
     was_listed = not (found.error or found.is_retirement)
@@ -55,16 +68,38 @@ def reconcile_faults(run: Run, head: Head, previous: Snapshot, faults: Sequence[
     return _unread_commit(run, head, previous, Observation(), taken_in(head.health, faults))
 
 
-def reconcile_abandonment(run: Run, head: Head, previous: Snapshot) -> Commit:
-    """Ends the alerts of a scope that nothing will sync. Its records stay, and go stale."""
+def reconcile_abandonment(
+    run: Run, head: Head, previous: Snapshot, released: Set[str], why: "CloudError"
+) -> Commit:
+    """Ends the alerts of a scope that nothing will sync. Its records stay, and go stale.
+
+    Only the `released` clusters are removed, so that Kubernetes can go on watching their machines.
+    """
+    if released & previous.keys():
+        unread = {id: Unread(held.cluster.name, why) for id, held in previous.items() if id not in released}
+        return reconcile(
+            run, head, previous, Observation(unread=unread, excluded=released, is_abandonment=True)
+        )
+    head = replace(head, reads=replace(head.reads, left_to=()))
     return _unread_commit(run, head, previous, Observation(is_abandonment=True), head.health.verdicts)
 
 
+def reconcile_handover(run: Run, head: Head, previous: Snapshot, nodes: Collection[str]) -> Commit:
+    """Removes the nodes whose machines another scope has begun to hold."""
+    found = Observation(handed_over={*nodes, *groups_by_id(previous)})
+    return _unread_commit(run, head, previous, found, head.health.verdicts, without_nodes(previous, nodes))
+
+
 def _unread_commit(
-    run: Run, head: Head, previous: Snapshot, found: Observation, verdicts: Verdicts
+    run: Run,
+    head: Head,
+    previous: Snapshot,
+    found: Observation,
+    verdicts: Verdicts,
+    rest: Snapshot | None = None,
 ) -> Commit:
     reads = head.reads
-    unchanged = Accepted(previous, reads.listing, reads.clusters, {}, reads.missing)
+    unchanged = Accepted(rest or previous, reads.listing, reads.clusters, {}, reads.missing)
     head = replace(head, clock=next_clock(run, head, was_listed=False)[0])
     reserved = AcceptedReservations.unchanged(head)
     return _commit(run, head, previous, found, unchanged, reserved, reads, verdicts, is_baseline=False)
@@ -162,6 +197,7 @@ def _next_reads(
         blind_spots=found.blind_spots,
         excluded=tuple(sorted({*found.excluded, *still_excluded})),
         declared=tuple(sorted({*found.declared, *still_declared})),
+        left_to=last.left_to if found.unread else found.left_to,
         missing=accepted.missing,
         ever_held_clusters=last.ever_held_clusters or found.holds_any,
         described_through=found.described_through or last.described_through,

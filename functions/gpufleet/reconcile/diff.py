@@ -131,7 +131,7 @@ def with_causes(
         before, after = difference.before, difference.after
         cluster_id = difference.latest.cluster_id or difference.latest.id
         cause: Cause
-        if difference.latest.id in regrouped:
+        if difference.latest.id in regrouped or difference.latest.id in found.handed_over:
             cause = "config"
         elif after is None:
             cause = "config" if cluster_id in found.excluded else "cloud"

@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from gpufleet.model.clock import Leap
-from gpufleet.model.evidence import KEPT_FOR, Evidence, Verdict
+from gpufleet.model.evidence import KEPT_FOR, Evidence, Loan, Verdict
 from gpufleet.model.head import Health
 from gpufleet.model.observation import Run
 from gpufleet.model.snapshot import Packed, Snapshot, packed, with_nodes
@@ -20,6 +20,7 @@ Verdicts = Mapping[str, Verdict]
 
 # Where a cluster reboots its own nodes, one that is ready this long after asking was rebooted unseen.
 _LONGEST_REBOOT = timedelta(minutes=30)
+_SEEN_BY = " (seen by "
 
 
 def news_in(evidence: Iterable[Evidence], verdicts: Verdicts, now: datetime) -> list[Evidence]:
@@ -79,6 +80,26 @@ def with_faults(snapshot: Snapshot, verdicts: Verdicts) -> Snapshot:
         if node.state not in ("terminating", "stopped") and (fault := verdicts[node.instance_id or ""].fault)
     ]
     return with_nodes(snapshot, failed) if failed else snapshot
+
+
+def with_loans(read: Snapshot, loans: Mapping[str, Loan]) -> Snapshot:
+    """A node that its cloud calls ready is as Kubernetes sees it. What the cloud says otherwise stands."""
+    lent = {id: (lender, each) for lender, loan in loans.items() for id, each in loan.unwell.items()}
+    changed = []
+    for node in (node for held in read.values() for node in held.nodes.values()):
+        # An adapter whose health call fails keeps the last state, which may have been a loan.
+        was_lent = node.state in ("failed", "maintenance") and _is_lent(node)
+        if was_lent or (node.state == "ready" and node.instance_id in lent):
+            update: dict[str, str | None] = {"state": "ready", "state_reason": None}
+            if node.instance_id in lent:
+                lender, (state, reason) = lent[node.instance_id]
+                update = {"state": state, "state_reason": f"{reason or state}{_SEEN_BY}{lender})"}
+            changed.append(packed(node.record().model_copy(update=update)))
+    return with_nodes(read, changed) if changed else read
+
+
+def _is_lent(node: Packed[Node]) -> bool:
+    return _SEEN_BY.encode() in node.line and _SEEN_BY in (node.record().state_reason or "")
 
 
 def _judged(snapshot: Snapshot, verdicts: Verdicts) -> Iterable[Packed[Node]]:

@@ -24,8 +24,9 @@ from gpufleet.store.chain import ChainReader
 from gpufleet.store.damage import Damage
 from gpufleet.store.evidence import read_evidence
 from gpufleet.store.formats import decode
-from gpufleet.store.layout import DISCOVERY, evidence_key, sequence_of
+from gpufleet.store.layout import DISCOVERY, evidence_key, loans_key, sequence_of
 from gpufleet.store.ledger import Ledger
+from gpufleet.store.loans import read_loans
 from gpufleet.support.threads import run_each
 from gpufleet.support.times import days_between
 from gpufleet.sync.discover import Discovery
@@ -82,11 +83,15 @@ class _Repair:
 
     def _scope(self, scope: Scope, draft: Ledger) -> list[Fault]:
         faults = []
-        try:
-            read_evidence(draft.objects, scope)
-        except DamageError as error:
-            draft.objects.delete([evidence_key(scope)])
-            faults.append(Fault(str(scope), error.problem, "move it aside", "evidence that no sync had read"))
+        for read, key, lost in (
+            (read_evidence, evidence_key(scope), "evidence that no sync had read"),
+            (read_loans, loans_key(scope), "what Kubernetes said of its machines, until that is next read"),
+        ):
+            try:
+                read(draft.objects, scope)
+            except DamageError as error:
+                draft.objects.delete([key])
+                faults.append(Fault(str(scope), error.problem, "move it aside", lost))
         of_chain, has_new_history = mend_scope(draft, scope, self._config, self._manifest, self._now)
         if has_new_history and str(scope) in self._manifest.compacted_through:
             self._has_new_history = True

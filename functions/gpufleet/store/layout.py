@@ -12,7 +12,8 @@ OVERFLOW = "overflow/"
 DISCOVERY = "discovery/"
 STARTED = "started/"
 EVIDENCE = "evidence/"
-SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY, EVIDENCE, STARTED)
+LOANS = "loans/"
+SYNC_PREFIXES = (HEADS, SNAPSHOTS, CHANGES, OVERFLOW, DISCOVERY, EVIDENCE, LOANS, STARTED)
 """All that a sync writes."""
 RETENTION = "retention/"
 DAMAGED = "damaged/"
@@ -31,6 +32,10 @@ def head_key(scope: Scope) -> str:
 
 def evidence_key(scope: Scope) -> str:
     return f"{EVIDENCE}{scope}.json"
+
+
+def loans_key(holder: Scope) -> str:
+    return f"{LOANS}{holder}.json"
 
 
 def started_key(scope: Scope) -> str:

@@ -53,8 +53,11 @@ def result_within(future: Future[R], seconds: float) -> R:
 
 
 def run_each(work: Callable[[T], R], items: Iterable[T], workers: int = 16) -> list[R]:
-    """The results in order; the first error is raised."""
-    futures = start_each(work, items, workers)
+    return results_of(start_each(work, items, workers))
+
+
+def results_of(futures: list[Future[R]]) -> list[R]:
+    """In order; the first error is raised."""
     try:
         return [future.result() for future in futures]
     finally:

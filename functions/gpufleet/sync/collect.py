@@ -23,7 +23,7 @@ from gpufleet.model.head import BlindSpot, Reads
 from gpufleet.model.kinds import MACHINE_KINDS, RESERVATION
 from gpufleet.model.observation import Observation, Unread
 from gpufleet.model.reservations import Reserved
-from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, packed
+from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, nodes_by_id, packed
 from gpufleet.reconcile.identity import keep_first_ids
 from gpufleet.support.failures import CloudError, Denied, Gone, Malformed, as_cloud_error
 from gpufleet.support.threads import start_each
@@ -78,6 +78,7 @@ class Collector:
         self._excluded: set[str] = set()
         self._dead: set[str] = set()
         self._declared: set[str] = set()
+        self._providers: dict[str, str] = {}
 
     def collect(self, load_previous: Callable[[], Snapshot]) -> tuple[Snapshot, Observation]:
         """The last snapshot, which is loaded while the first listing is under way, and the observation."""
@@ -130,16 +131,24 @@ class Collector:
         blind = [each for each in failures if isinstance(each.error, Denied) and seen.isdisjoint(each.kinds)]
         self._excluded |= {id for id, held in self._read.items() if held.cluster.kind in self._unwanted}
         wanted = {id: held for id, held in self._without_doubles().items() if id not in self._excluded}
+        read = keep_first_ids(previous, wanted)
         return Observation(
             listed_kinds=answered,
             unwanted_kinds=self._unwanted,
             failed_listings={each.what: each.error for each in failures if each not in blind},
             blind_spots=tuple(blind_spot(f"{each.what} cannot be seen", each.error) for each in blind),
-            read=keep_first_ids(previous, wanted),
+            read=read,
             unread={id: unread for id, unread in self._unread.items() if id not in self._excluded},
             excluded=self._excluded,
             dead=self._dead,
             declared=self._declared.copy(),
+            providers={
+                id: self._providers[n.alias_id or id]
+                for id, n in nodes_by_id(read).items()
+                if (n.alias_id or id) in self._providers
+            }
+            if self._providers
+            else {},
         )
 
     def _list_first(self) -> _Listing:
@@ -272,6 +281,7 @@ class Collector:
             nodes = [node.model_copy(update=place) for node in read.nodes]
             read = replace(read, groups=[read.undivided], nodes=nodes)
         self._declared.update([group.id for group in read.groups if size_of(group) is not None])
+        self._providers |= read.providers
         return _Read(pack_cluster(read, self._settings), read.dead_nodes)
 
     def _finish(self, started: _Started) -> None:

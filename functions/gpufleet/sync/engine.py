@@ -28,23 +28,25 @@ from gpufleet.model.head import Head
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
-from gpufleet.reconcile import Commit, reconcile, reconcile_abandonment, reconcile_faults
+from gpufleet.reconcile import Commit, reconcile, reconcile_abandonment, reconcile_faults, reconcile_handover
 from gpufleet.reconcile.clock import with_clock_corrected
 from gpufleet.reconcile.verdicts import news_in
 from gpufleet.store.damage import Damage
 from gpufleet.store.evidence import read_evidence
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName
 from gpufleet.store.ledger import HeadAt, Ledger
+from gpufleet.store.loans import read_loans
 from gpufleet.support.deadlines import deadline, remaining
 from gpufleet.support.failures import CloudError, as_bug
 from gpufleet.support.logs import logger
 from gpufleet.support.memory import release_freed_memory
-from gpufleet.support.threads import run_each
+from gpufleet.support.threads import result_within, run_each
 from gpufleet.support.values import counted
 from gpufleet.sync.collect import Collector, blind_spot
 from gpufleet.sync.commit import write_commit
 from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, merge
+from gpufleet.sync.lending import lend, withdraw_loans
 from gpufleet.sync.neighbours import (
     ForeignSyncError,
     Role,
@@ -214,6 +216,7 @@ class Engine:
         """Remove a scope's records and end its alerts, or let a retired one be synced again."""
 
         def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
+            withdraw_loans(self.ledger, start.head)
             run, previous = self._run(start.head), self.ledger.snapshot(start.head)
             found = Observation(excluded={*previous, *start.head.reads.excluded}, is_retirement=True)
             at, result = self._commit(
@@ -242,25 +245,40 @@ class Engine:
             is_unsure = any(source.may_cover(scope) for source in unsure)
             return cloud in (None, scope.cloud) and str(scope) not in synced and not is_unsure
 
+        def is_unfinished(head: Head) -> bool:
+            return bool(
+                head.health.alerts or head.reads.left_to or read_loans(self.ledger.objects, head.where)
+            )
+
         def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
             head = start.head
-            if not (head.health.alerts and head.writer in ours):
+            if not (is_unfinished(head) and head.writer in ours):
                 return start, SyncResult(head.scope, "skipped")
-            commit = reconcile_abandonment(self._run(head), head, self.ledger.snapshot(head))
+            released = {
+                id for loan in read_loans(self.ledger.objects, head.where).values() for id in loan.clusters
+            }
+            previous, why = self.ledger.snapshot(head), dropped_error(head.where)
+            commit = reconcile_abandonment(self._run(head), head, previous, released, why)
             at, result = self._commit(start, commit)
+            if result.outcome == "synced":
+                withdraw_loans(self.ledger, head)
             note = "it has left the config, so its alerts were ended. `gpufleet retire` ends its records."
             return at, SyncResult(head.scope, "skipped", packed_events=result.packed_events, warnings=(note,))
 
-        heads = []
+        def is_waiting(head: Head) -> bool:
+            return (
+                is_unfinished(head)
+                or bool(self.bus and head.unpublished(self.bus.name))
+                or any(self.courier.waiting(head).values())
+            )
+
+        waiting = []
         # The syncs report a store that fails, and the next of them tries this again.
         with suppress(StoreError), deadline(self.settings.deadline.total_seconds() * _EARLY_PUBLISHING_SHARE):
             heads = self.ledger.heads_of(
                 filter(is_left, self.ledger.scopes() if self.writer else ()), Damage()
             )
-        own = [head for head in heads if head.writer in ours]
-        waiting = [
-            head for head in own if head.health.alerts or (self.bus and head.unpublished(self.bus.name))
-        ]
+            waiting = [head for head in heads if head.writer in ours and is_waiting(head)]
         return run_each(lambda head: self._reported(head.where, work), waiting)
 
     def reader_of(self, target: Target, caller: Caller) -> Callable[[], Reader]:
@@ -285,7 +303,9 @@ class Engine:
         collector = Collector(
             open_reader, target.sources, caller, self.settings, head.reads, head.reservations
         )
+        loans = caller.start(partial(read_loans, self.ledger.objects, target.scope))
         previous, found = collector.collect(lambda: known or self.ledger.snapshot(head))
+        found = replace(found, loans=result_within(loans, remaining()))
         if found.error:
             found = replace(found, lockout=account_lockout(self.ledger, run, head, found.error))
         else:
@@ -328,6 +348,18 @@ class Engine:
         run = self._run(head, target.discovered)
         previous, found = self._read(target, run, head, known)
         found = replace(found, evidence=evidence)
+        if cloud.traits.borrows_machines:
+            found, handed, since = lend(self.ledger, head, previous, found, run.time, run.interval)
+            if handed:
+                # As of when the cloud began to count them, so that history has no hour twice.
+                earlier = self._run(head, at=min(since or run.time, run.time))
+                commit = reconcile_handover(
+                    replace(earlier, clock_time=run.clock_time), head, previous, handed
+                )
+                start, first = self._commit(start, commit)
+                if first.outcome == "superseded":
+                    return start, first
+                head, previous, run = start.head, commit.snapshot, self._run(start.head, at=run.clock_time)
         if sum(len(held.nodes) for held in found.read.values()) >= _MANY_NODES:
             release_freed_memory()  # A storm's events need the room that the cloud's replies took.
         # Guard: a sync builds on the head that it read before fetching.
