@@ -71,12 +71,12 @@ class SyncsAndHistory(Mishaps):
     def _lose_an_object_and_repair(self, kind, pick, is_deleted):
         fleet, objects, head = self.fleet, self.backplane.objects, self.auditor.head
         assert fleet.repair() == [], "a sound store was called damaged"
-        nodes = fleet.nodes()
+        inventory = fleet.nodes(), fleet.reservations()
         key = choose(sorted(key for key in objects if key.startswith(f"{kind}/")), pick)
         objects.pop(key) if is_deleted else objects.update({key: b"ruined"})
         assert all(fault.mended for fault in fleet.repair(apply=True)), f"{key} was not mended"
         assert fleet.repair() == [], f"the repair of {key} left damage"
-        assert fleet.nodes() == nodes, f"the repair of {key} changed the inventory"
+        assert (fleet.nodes(), fleet.reservations()) == inventory, f"the repair of {key} changed the inventory"
         self.world.now += timedelta(minutes=5)
         result = fleet.engine.sync(self.target)
         assert (result.outcome, list(result.events)) == ("synced", []), f"the repair of {key} made events"

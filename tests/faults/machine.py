@@ -16,7 +16,7 @@ from gpufleet.model.evidence import Evidence
 from gpufleet.store.evidence import add_evidence
 from gpufleet.support.threads import start
 from gpufleet_sim.weather import Fault
-from tests.faults.auditor import BUS, INTERVAL, Auditor, audit, is_record_event, name_of
+from tests.faults.auditor import BUS, INTERVAL, Auditor, audit, is_record_event, is_reservation_event, name_of
 from tests.faults.fleet_changes import PICK, FleetChanges, choose
 from tests.faults.rig import REFUSALS, await_stragglers
 
@@ -171,6 +171,28 @@ class Syncs(FleetChanges):
         self._sync()
         self.tally["hidden moves"] += 1
 
+    @precondition(lambda self: self.cloud and cloud_named(self.cloud).reservation_operations)
+    @rule(pick=PICK, ends=st.booleans(), trouble=st.sampled_from(["omitted", "denied", "html", "cancelled"]))
+    def reserve_capacity(self, pick, ends, trouble):
+        """Then one look misses a reservation, the call fails, or one is really gone."""
+        reservations, call = self.world.reservations, self.server.reservations_call
+        del reservations[:-2]
+        self._named += 1
+        ends_at = self.latest_time().replace(microsecond=0) + DAY if ends else None
+        self.world.add_reservation(self.cloud, f"reserved-{self._named}", pick + 1, ends_at=ends_at)
+        reservations[0].nodes += 1
+        self.changed()
+        self.settle()
+        if trouble == "cancelled":
+            reservations.remove(choose(reservations, pick))
+            self.changed()
+        elif trouble == "omitted":
+            self.weather.omit(call, None, range(len(reservations)), [1])
+        else:
+            self.weather.inject(trouble, call)
+        assert self._sync(minutes=16).outcome == "synced", "reservations failed a sync"
+        self.tally["reservations"] += 1
+
     @precondition(lambda self: "drip" not in self.slow_rules)
     @rule(call=st.sampled_from(["members_call", "PutEvents", "list_call", "GetObject", "PutObject"]))
     def sync_while_a_reply_drips(self, call):
@@ -258,6 +280,7 @@ class Syncs(FleetChanges):
         if sys.exception():
             return
         self.bus_recovers()
+        self.world.reservations.clear()
         for cluster in self.world.clusters:
             nodes = cluster.groups[0].nodes
             nodes[:] = [node for node in nodes if node.state != "terminating"]
@@ -314,6 +337,13 @@ class Syncs(FleetChanges):
                 f"something that exists was announced as removed: {said}"
             )
             assert not self.is_settled, f"an unchanged cloud made a record event: {said}"
+        lasting = self._lasting_reservations()
+        for event in filter(is_reservation_event, auditor.new_events):
+            data, name = event["data"], event["data"]["reservation"]["name"]
+            if name in lasting and not (is_narrowed and data["cause"] == "config"):
+                assert name_of(event) != "reservation.removed", f"a reservation exists: {data['summary']}"
+                assert not self.is_settled, f"an unchanged cloud made an event: {data['summary']}"
+            self.is_settled &= not is_narrowed
         if not auditor.unpublished:
             mirror = auditor.subscribers_mirror(self.backplane.objects, self.random)
             assert mirror == auditor.records, "a subscriber's mirror is unlike the snapshot"
@@ -328,6 +358,10 @@ class Syncs(FleetChanges):
         await_stragglers()
         self.tally["backplane faults"] += self.backplane.disarm()
         self.weather.clear()
+
+    def _lasting_reservations(self):
+        """The size of each, by name. One that has an end changes by itself, and its cloud may then drop it."""
+        return {each.name: each.nodes for each in self.world.reservations if not each.ends_at}
 
     def _is_false_removal(self, event):
         record = event["data"]["record"]
@@ -372,6 +406,9 @@ class Syncs(FleetChanges):
             stored[node["cluster_name"]].add((machine, state))
         self.is_settled = stored == self.truth()
         assert self.is_settled, otherwise
+        reserved = {each["name"]: each["reserved_nodes"] for each in self.auditor.reservations.values()}
+        assert self._lasting_reservations().items() <= reserved.items(), otherwise
+        assert reserved.keys() <= {each.name for each in self.world.reservations}, otherwise
 
 
 def run(machine, rig, cloud, *, runs, steps, seed_number=0, tally=None):

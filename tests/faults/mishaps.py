@@ -71,7 +71,8 @@ class Mishaps(Syncs):
             self.world.now += timedelta(minutes=1)
             self.fleet.retire(str(self.target.scope), undo=undo)
             self._audit(is_narrowed=True)
-            assert not self.auditor.records and not self.auditor.open_alerts, "a retired scope kept something"
+            kept = self.auditor.records or self.auditor.reservations or self.auditor.open_alerts
+            assert not kept, "a retired scope kept something"
             if not undo:
                 assert self._sync().outcome == "skipped", "a retired scope was synced"
         self.sync()
