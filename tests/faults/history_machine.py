@@ -76,7 +76,9 @@ class SyncsAndHistory(Mishaps):
         objects.pop(key) if is_deleted else objects.update({key: b"ruined"})
         assert all(fault.mended for fault in fleet.repair(apply=True)), f"{key} was not mended"
         assert fleet.repair() == [], f"the repair of {key} left damage"
-        assert (fleet.nodes(), fleet.reservations()) == inventory, f"the repair of {key} changed the inventory"
+        assert (fleet.nodes(), fleet.reservations()) == inventory, (
+            f"the repair of {key} changed the inventory"
+        )
         self.world.now += timedelta(minutes=5)
         result = fleet.engine.sync(self.target)
         assert (result.outcome, list(result.events)) == ("synced", []), f"the repair of {key} made events"

@@ -360,7 +360,7 @@ class Syncs(FleetChanges):
         self.weather.clear()
 
     def _lasting_reservations(self):
-        """The size of each, by name. One that has an end changes by itself, and its cloud may then drop it."""
+        """The size of each, by name. One that has an end changes by itself, and may then be dropped."""
         return {each.name: each.nodes for each in self.world.reservations if not each.ends_at}
 
     def _is_false_removal(self, event):

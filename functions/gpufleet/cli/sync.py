@@ -124,7 +124,7 @@ def _report(results: list["SyncResult"], output: Format, brief: tuple[str, ...] 
 def _log(results: list["SyncResult"], output: Format, now: datetime, is_first: bool) -> None:
     """One round of `--watch`. After the first, a table gives way to a line, and to the events if any."""
     from gpufleet.support.values import counted
-    from gpufleet_schemas.events import RECORD_EVENTS
+    from gpufleet_schemas.events import RECORD_EVENTS, RESERVATION_EVENTS
 
     stamp = f"{now:%Y-%m-%d %H:%M:%S} UTC  "
     _say_problems(results, stamp)
@@ -136,7 +136,8 @@ def _log(results: list["SyncResult"], output: Format, now: datetime, is_first: b
         events = [event for result in results for event in result.packed_events]
         changed = counted(len(events), "event") if events else "no change seen"
         print_text(f"{stamp}{counted(len(results), 'scope')} ({outcomes or 'none'}): {changed}")
-        events.sort(key=lambda event: event.name in RECORD_EVENTS)  # Alerts must not be crowded out.
+        # Alerts must not be crowded out.
+        events.sort(key=lambda event: event.name in RECORD_EVENTS + RESERVATION_EVENTS)
         for event in events[:_MAX_LOGGED]:
             print_text(printable(f"  {event.name}: {event.event().data.summary}"))
         if len(events) > _MAX_LOGGED:

@@ -43,7 +43,7 @@ class Settings(ConfigModel):
     maintenance_after: Duration = timedelta(hours=2)
     """For how long a node may be in maintenance before it counts towards `group.short`."""
     warn_before: Duration = timedelta(days=7)
-    """How long before a group's capacity ends `capacity.expiring` is raised."""
+    """How long before a reservation or a group's capacity ends `capacity.expiring` is raised."""
     owner_labels: Words = ("owner", "team")
     """The first of these labels on a node, else on its cluster, is its `owner`."""
     machine_types: dict[str, MachineType] = Field(default_factory=dict)
@@ -60,7 +60,7 @@ class Settings(ConfigModel):
 
     @property
     def idle_interval(self) -> timedelta:
-        """The interval of a discovered scope that has never held a cluster."""
+        """The interval of a discovered scope that has never held a cluster or a reservation."""
         return max(self.interval, min(_IDLE_FACTOR * self.interval, _IDLE_LIMIT))
 
     def declared_size(self, cluster: Cluster, group: Group) -> int | None:
