@@ -137,3 +137,19 @@ def test_a_groups_open_warning_is_not_doubled_and_passes_to_the_reservation_when
         ("capacity.expiring", "r"),
     ]
     assert scene.events(told(a=[])) == ["reservation.removed r", "capacity.expiry_resolved r"]
+
+
+@pytest.mark.parametrize(("first", "subject"), [("answers", "r"), ("is denied", "b/g")])
+def test_a_group_that_ends_a_little_before_its_reservation_makes_no_second_warning(first, subject):
+    scene, end = Scene(), START + 7 * DAY + timedelta(minutes=25)
+    held = user("b", "vision", end - timedelta(minutes=30))
+    found = told(held, a=[reservation(ends_at=end)])
+    events = warnings(scene.sync(found if first == "answers" else told(held, a=NO)))
+    scene.head = replace(scene.head, clock=replace(scene.head.clock, leap=None))
+    scene.now = end - timedelta(hours=1)
+    scene.head = replace(scene.head, time=scene.now)
+    events += (event for _ in range(13) for event in warnings(scene.sync(found)))
+    assert [(e.name, e.subject) for e in events] == [
+        ("capacity.expiring", subject),
+        ("capacity.expiry_resolved", subject),
+    ]

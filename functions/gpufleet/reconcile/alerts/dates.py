@@ -23,21 +23,22 @@ def on_capacity_ends(context: Context, open: Sequence[OpenAlert]) -> Iterator[St
         told |= {alert.subject} if step.open else set()
         yield step
 
-    def is_near(time: datetime | None) -> bool:
-        return time is not None and time - run.time <= run.warn_before
+    def is_near(time: datetime) -> bool:
+        return time - run.time <= run.warn_before
 
-    ending = {id: group for id, group in groups.items() if is_near(group.capacity_ends_at)}
+    ending = {id: g for id, g in groups.items() if g.capacity_ends_at and is_near(g.capacity_ends_at)}
     spoken_for = set[str]()
     for id, reservation in context.reservations.items():
-        if is_near(ends_at := reservation.ends_at) and ends_at:
-            alike = {
-                key
-                for key, group in ending.items()
-                if context.current[group.cluster_id].ends_with(group, reservation)
-            }
-            spoken_for |= alike
-            if reservation.state != "ended" and ends_at > run.time and told.isdisjoint({id, *alike}):
-                yield _raise_for_reservation(context, reservation, ends_at, [groups[key] for key in alike])
+        alike = {
+            key: g for key, g in ending.items() if context.current[g.cluster_id].ends_with(g, reservation)
+        }
+        spoken_for |= alike.keys()
+        ends_at = reservation.ends_at
+        if ends_at and reservation.state != "ended" and told.isdisjoint({id, *alike}):
+            # A group may end a little before its reservation, and the one warning goes by the first of them.
+            first = min([ends_at, *(group.capacity_ends_at or ends_at for group in alike.values())])
+            if is_near(first) and first > run.time:
+                yield _raise_for_reservation(context, reservation, ends_at, list(alike.values()))
     for id, packed in ending.items():
         ends_at, held = packed.capacity_ends_at, context.current[packed.cluster_id]
         if ends_at and id not in told | spoken_for and not held.is_ending(packed.name or "", run.time):
