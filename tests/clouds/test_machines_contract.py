@@ -31,8 +31,8 @@ def synced(harness_for, cloud, pool):
 
 
 def inventory(harness):
-    fleet = harness.fleet
-    return [row.model_dump(exclude={"stale"}) for row in (*fleet.clusters(), *fleet.groups(), *fleet.nodes())]
+    fleet, by_age = harness.fleet, {"stale", "ready_nodes", "ready_gpus"}
+    return [row.model_dump(exclude=by_age) for row in (*fleet.clusters(), *fleet.groups(), *fleet.nodes())]
 
 
 def alerts(events):

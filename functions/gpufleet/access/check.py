@@ -51,6 +51,7 @@ class _Failure(NamedTuple):
     where: str
     error: CloudError
     blind_spot: str | None = None
+    fails_sync: bool = False
 
 
 def check(
@@ -124,17 +125,19 @@ def _try_scope(
             found.read, list(filter(None, samples))
         )
     errors = [found.error] if found.error else [unread.error for unread in found.unread.values()]
-    errors += found.failed_listings.values()
     if found.error:  # It names only the first of the listings that were refused.
         errors += [error for error in caller.failures.values() if isinstance(error, Denied)]
     errors += [caller.failures[each.operation] for each in found.blind_spots]
-    optional = {call.name for call in cloud.operations if not call.required}
+    optional = {call.name for call in cloud.operations if call.supplies}
     refused = {*caller.warnings, *(caller.failures.keys() - caller.answered)} & optional
     unseen = {each.name: each.blind_spot for each in cloud.operations} | {
         b.operation: b.what for b in found.blind_spots
     }
     errors += [caller.failures[name] for name in sorted(refused)]
-    return caller, [_Failure(str(scope), error, unseen.get(error.operation or "")) for error in errors]
+    failures = [_Failure(str(scope), error, unseen.get(error.operation or "")) for error in errors]
+    return caller, failures + [
+        _Failure(str(scope), e, fails_sync=True) for e in found.failed_listings.values()
+    ]
 
 
 def _last_reads(engine: Engine, scope: Scope) -> Reads:
@@ -152,8 +155,8 @@ def _findings(
         if all(name != failed_call for _, failed_call in failed):
             result: Literal["ok", "not tried"] = "ok" if name in answered else "not tried"
             yield Finding(label, name, result, call.required)
-    for (where, name), (_, error, unseen) in failed.items():
-        costs = declared[name].supplies if name in declared else ()
+    for (where, name), (_, error, unseen, fails_sync) in failed.items():
+        costs = declared[name].supplies if name in declared and not fails_sync else ()
         cause = f"{error.kind}: {error.cause}"
         yield Finding(where, name, "failed", not (costs or unseen), cause, costs, error.advice, unseen)
 

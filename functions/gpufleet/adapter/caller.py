@@ -46,10 +46,12 @@ class Operation:
     """Called only by a source that discovers its scopes."""
     blind_spot: str | None = None
     """For an optional operation without which a broken fleet looks well: what cannot be seen, in words."""
+    lists_machines: bool = False
+    """Only the managed clusters can do without it: the other machines are not read if it fails."""
 
     @property
     def required(self) -> bool:
-        return not self.supplies
+        return self.lists_machines or not self.supplies
 
 
 class Caller:

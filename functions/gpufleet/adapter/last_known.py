@@ -1,6 +1,7 @@
 """Keeps last known values, so that an optional call that fails, or a group that empties, changes nothing."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from datetime import datetime
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -14,12 +15,19 @@ R = TypeVar("R", Cluster, Group, Node)
 # The group fields that a node has under another name.
 _NODE_FIELDS = {"gpus_per_node": "gpu_count"}
 
+Elsewhere = Callable[[str, datetime | None], bool]
+"""Whether another scope's managed cluster holds a machine, or may yet; given its instance id and launch."""
+
 
 class Known:
     """The scope's last known records."""
 
-    def __init__(self, snapshot: Snapshot, behind: "Known | None" = None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, behind: "Known | None" = None, elsewhere: Elsewhere | None = None
+    ) -> None:
         """`behind` answers for the clusters and nodes that the snapshot lacks."""
+        self._elsewhere = elsewhere
+        self.left_to_others: set[str] = set()
         self._snapshot, self._behind, self._groups = snapshot, behind, groups_by_id(snapshot)
         nodes = nodes_by_id(snapshot)
         self._by_id = {node.alias_id: node for node in nodes.values() if node.alias_id} | nodes
@@ -32,6 +40,17 @@ class Known:
 
     def group(self, id: str) -> Group | None:
         return self._groups[id].record() if id in self._groups else None
+
+    def groups(self, cluster_id: str) -> list[Group]:
+        held = self._snapshot.get(cluster_id)
+        return [group.record() for group in held.groups.values()] if held else []
+
+    def is_another_scopes(self, instance_id: str, launched_at: datetime | None) -> bool:
+        """Whether to leave a machine out. It reads the store, so ask only of one with a foreign owner."""
+        launched_at = None if instance_id in self._by_instance else launched_at  # Its wait is over.
+        if self._elsewhere and self._elsewhere(instance_id, launched_at):
+            self.left_to_others.add(instance_id)
+        return instance_id in self.left_to_others
 
     def clusters_of(self, kinds: Container[str | None]) -> list[PackedCluster]:
         return [held for held in self._snapshot.values() if held.cluster.kind in kinds]

@@ -125,7 +125,8 @@ def with_causes(
 
     first_answers = found.listed_kinds - set(last.listed_kinds)
     newly_visible = {id for id, held in found.read.items() if held.cluster.kind in first_answers}
-    regrouped = set(_regrouped(differences.nodes, found.read))
+    regrouped = {*_regrouped(differences.nodes, found.read), *_named_at_last(differences)}
+    renamed: dict[str, Cause] = {}
 
     def explained(difference: Difference[R], of_clusters: Mapping[str, Cause]) -> Difference[R]:
         before, after = difference.before, difference.after
@@ -139,16 +140,23 @@ def with_causes(
             cause = "config" if cluster_id in newly_visible else _cause_of_arrival(cluster_id, last)
         elif difference.changes.keys() == {"desired_nodes"} and after.id in declared:
             cause = "config"
+        elif difference.changes.keys() == {"cluster_name"}:
+            cause = renamed.get(cluster_id, "cloud")
+        elif cluster_id in newly_visible and "cluster_id" in difference.changes:
+            cause = "config"
         elif difference.changes.keys() == {"owner"}:
             # Its own labels are as they were, so its cluster's changed, or `owner_labels` did.
             cause = of_clusters.get(cluster_id, "config")
         else:
             answered = set(before.pending) - set(after.pending)
             learned = [path for operation in answered for path in supplies.get(operation, ())]
-            cause = "enrichment" if only_learned(difference.changes.keys(), learned) else "cloud"
+            # A group has no state until a call tells of its pool.
+            changed = difference.changes.keys() - ({"state"} if answered and before.state is None else set())
+            cause = "enrichment" if only_learned(changed, learned) else "cloud"
         return replace(difference, cause=cause)
 
     clusters = [explained(each, {}) for each in differences.clusters]
+    renamed |= {each.latest.id: each.cause for each in clusters}
     relabelled = (each for each in clusters if any(path.startswith("labels.") for path in each.changes))
     causes = {each.latest.id: each.cause for each in relabelled}
     return Differences(
@@ -168,6 +176,15 @@ def _regrouped(nodes: Sequence[Difference[Node]], read: Snapshot) -> Iterator[st
                 yield from (f"{after.cluster_id}/{name}" for name in groups)
                 if each.changes.keys() <= {"group", "dynamic"}:
                     yield after.id
+
+
+def _named_at_last(differences: Differences) -> Iterator[str]:
+    """The ids of what differs only because a pool that went by its id has been given its name."""
+    unnamed = {each.latest.id for each in differences.groups if not each.after and each.latest.pending}
+    for each in differences.nodes if unnamed else ():
+        if each.before and each.after and each.changes.keys() - {"cluster_name"} == {"group"}:
+            old, new = (f"{node.cluster_id}/{node.group}" for node in (each.before, each.after))
+            yield from (each.after.id, old, new) if old in unnamed else ()
 
 
 def _cause_of_arrival(cluster_id: str, last: Reads) -> Cause:

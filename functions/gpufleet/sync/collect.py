@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from gpufleet.adapter.caller import Caller
 from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Machine, Reader
-from gpufleet.adapter.last_known import Known
+from gpufleet.adapter.last_known import Elsewhere, Known
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.config.sync import Settings
@@ -60,7 +60,9 @@ class Collector:
         settings: Settings,
         last: Reads,
         reserved: Mapping[str, Reserved] = {},
+        elsewhere: Elsewhere | None = None,
     ) -> None:
+        self._elsewhere = elsewhere
         self._open_reader, self._second_reader = open_reader, cache(open_reader)
         self._sources, self._caller, self._settings = sources, caller, settings
         self._last, self._cloud = last, cloud_named(sources[0].cloud)
@@ -182,7 +184,9 @@ class Collector:
         try:
             listing = self._caller.result(self._machines)
             managed = self._managed_machines(started, previous)
-            work = partial(read_machines, reader, listing, self._second_reader, previous, managed)
+            work = partial(
+                read_machines, reader, listing, self._second_reader, previous, managed, self._elsewhere
+            )
             clusters, dead = self._caller.result(self._caller.start(work))
         except Exception as error:
             failed = [FailedListing(self._cloud.machine_kinds, _OTHER_MACHINES, as_cloud_error(error))]

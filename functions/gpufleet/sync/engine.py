@@ -49,6 +49,7 @@ from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, me
 from gpufleet.sync.lending import lend, withdraw_loans
 from gpufleet.sync.neighbours import (
     ForeignSyncError,
+    OtherScopes,
     Role,
     account_lockout,
     moved_clusters,
@@ -300,8 +301,9 @@ class Engine:
         cloud = cloud_named(target.scope.cloud)
         caller = Caller(remaining() * _FETCH_SHARE, cloud.concurrency, head.scope)
         open_reader = self.reader_of(target, caller)
+        others = OtherScopes(self.ledger, run, head)
         collector = Collector(
-            open_reader, target.sources, caller, self.settings, head.reads, head.reservations
+            open_reader, target.sources, caller, self.settings, head.reads, head.reservations, others.may_hold
         )
         loans = caller.start(partial(read_loans, self.ledger.objects, target.scope))
         previous, found = collector.collect(lambda: known or self.ledger.snapshot(head))
@@ -321,7 +323,9 @@ class Engine:
             if each.blind_spot and warnings.pop(each.name, None)
         ]
         return previous, replace(
-            found, warnings=tuple(sorted(warnings.values())), blind_spots=(*found.blind_spots, *unseen)
+            found,
+            warnings=(*sorted(warnings.values()), *others.warnings),
+            blind_spots=(*found.blind_spots, *unseen),
         )
 
     def _sync(

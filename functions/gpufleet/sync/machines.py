@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 from gpufleet.adapter.interface import ClusterRead, Machine, Reader
-from gpufleet.adapter.last_known import Known
+from gpufleet.adapter.last_known import Elsewhere, Known
 from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.snapshot import Packed, Snapshot
 from gpufleet_schemas import Node
@@ -25,6 +25,7 @@ def read_machines(
     second_reader: Callable[[], Reader],
     previous: Snapshot,
     managed: Set[str | None],
+    elsewhere: Elsewhere | None,
 ) -> MachinesRead:
     """`managed` has the instance ids of the managed clusters' nodes."""
     own = [held for held in previous.values() if held.cluster.kind in MACHINE_KINDS]
@@ -38,9 +39,12 @@ def read_machines(
         machines |= {each.instance_id: each for each in second_reader().list_machines()}
     dead = {id for id, each in machines.items() if each.dead}
     live = [each for id, each in machines.items() if id not in dead and id not in managed]
-    ended = {node.id for held in own for node in held.nodes.values() if node.instance_id in dead}
+    known = Known(previous, elsewhere=elsewhere)
+    clusters = reader.read_machines(live, known)
+    gone = dead | known.left_to_others
+    ended = {node.id for held in own for node in held.nodes.values() if node.instance_id in gone}
     # A cluster that is made from tags comes and goes with its nodes.
     emptied = {
         held.cluster.id for held in own if held.nodes and all(map(is_accounted_for, held.nodes.values()))
     }
-    return MachinesRead(reader.read_machines(live, Known(previous)), ended | emptied)
+    return MachinesRead(clusters, ended | emptied)

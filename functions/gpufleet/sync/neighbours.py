@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
 from hashlib import sha256
 from typing import Literal
 
@@ -11,13 +13,14 @@ from gpufleet.adapter.source import Source
 from gpufleet.config import Config
 from gpufleet.errors import StoreError
 from gpufleet.model.head import FRESH_INTERVALS, Head
+from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.observation import Lockout, Move, Run
 from gpufleet.model.scope import Scope
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.failures import BadCredentials, CloudError, Denied
 from gpufleet.support.threads import run_each
-from gpufleet.support.values import distinct
+from gpufleet.support.values import counted, distinct
 
 Role = Literal["stack", "guest", "heir"]
 """Who syncs: the deployed stack, anyone else, or someone who takes a scope over from a stack that is gone."""
@@ -90,6 +93,38 @@ def moved_clusters(ledger: Ledger, head: Head, absent: Set[str]) -> dict[str, Mo
 
     others = [s for s in ledger.scopes() if s.cloud == head.where.cloud and s != head.where] if absent else []
     return {id: move for moves in run_each(moves_to, others) for id, move in moves.items()}
+
+
+class OtherScopes:
+    """A managed cluster may have members in another scope, whose listing of machines shows them too."""
+
+    def __init__(self, ledger: Ledger, run: Run, head: Head) -> None:
+        self._ledger, self._run, self._head = ledger, run, head
+        self._waiting: set[str] = set()
+
+    def may_hold(self, instance_id: str, launched_at: datetime | None) -> bool:
+        """Scopes sync side by side, so the other gets time to record a machine before this one takes it."""
+        if instance_id in self._managed:
+            return True
+        is_new = launched_at is not None and self._run.time - launched_at < 2 * self._run.interval
+        if is_new or self._head.chain.snapshot is None:
+            self._waiting.add(instance_id)
+        return instance_id in self._waiting
+
+    @property
+    def warnings(self) -> list[str]:
+        what = f"{counted(len(self._waiting), 'machine')} may belong to a cluster in another scope"
+        return [f"{what}, and will be counted here if none turns out to."] if self._waiting else []
+
+    @cached_property
+    def _managed(self) -> set[str | None]:
+        """A store that fails here fails the listing of machines, since it cannot say whose they are."""
+        here, damage = self._run.scope, Damage()  # Each scope reports its own damage.
+        scopes = [s for s in self._ledger.scopes() if s != here and s._replace(account=here.account) == here]
+        snapshots = damage.each(self._ledger.snapshot, self._ledger.heads_of(scopes, damage))
+        clusters = (held for each in snapshots for held in each.values())
+        managed = (held for held in clusters if held.cluster.kind not in MACHINE_KINDS)
+        return {node.instance_id for held in managed for node in held.nodes.values()}
 
 
 def account_lockout(ledger: Ledger, run: Run, head: Head, error: CloudError) -> Lockout | None:
