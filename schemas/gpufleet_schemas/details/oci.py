@@ -41,6 +41,7 @@ class OciGroup(Model):
     cloud: Literal["oci"] = "oci"
     instance_configuration_id: Text = None
     instance_pool_ids: Names = ()
+    node_pool_ids: Names = ()
     target_size: int | None = None
     is_upsize_enabled: bool | None = None
     is_downsize_enabled: bool | None = None

@@ -3,16 +3,19 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from gpufleet_sim.world import SimCluster, SimNode
+from gpufleet_sim.world import SimCluster, SimNode, SimReservation
 
 Json = dict[str, Any]
 
 TENANCY = "ocid1.tenancy.oc1..simulated"
 MEMORY_CLUSTER, COMPUTE_CLUSTER, NETWORK = "gpu_memory_cluster", "compute_cluster", "cluster_network"
+OKE, SLURM, INSTANCE_POOL, UNCLUSTERED = MACHINE_KINDS = "oke", "slurm", "instance_pool", "unclustered"
 _TYPES = {
     MEMORY_CLUSTER: "computegpumemorycluster",
     COMPUTE_CLUSTER: "computecluster",
     NETWORK: "clusternetwork",
+    OKE: "cluster",
+    INSTANCE_POOL: "instancepool",
 }
 # No OCI cluster has a failed state: it stays active, on a fabric that is down.
 _STATES = {
@@ -48,15 +51,15 @@ def kind_of(cluster: SimCluster) -> str:
 
 
 def id_of(cluster: SimCluster) -> str:
-    return ocid(_TYPES[kind_of(cluster)], cluster.serial)
+    return ocid(_TYPES.get(kind_of(cluster), "none"), cluster.serial)
 
 
 def state_of(node: SimNode) -> str:
     return str(node.traits.get("state") or _INSTANCE_STATES.get(node.state, "RUNNING"))
 
 
-def domain_of(cluster: SimCluster) -> str:
-    return f"Simu:{str(cluster.region).removesuffix('-1').upper()}-AD-1"
+def domain_of(placed: SimCluster | SimReservation) -> str:
+    return f"Simu:{str(placed.region).removesuffix('-1').upper()}-AD-1"
 
 
 def topology(cluster: SimCluster) -> Json:
@@ -67,9 +70,8 @@ def topology(cluster: SimCluster) -> Json:
     }
 
 
-def described(cluster: SimCluster) -> Json:
-    kind = kind_of(cluster)
-    row = {
+def _common(cluster: SimCluster, kind: str) -> Json:
+    return {
         "id": id_of(cluster),
         "compartmentId": cluster.account,
         "displayName": cluster.name,
@@ -78,18 +80,28 @@ def described(cluster: SimCluster) -> Json:
         "freeformTags": cluster.labels,
         "definedTags": {},
     }
+
+
+def described(cluster: SimCluster) -> Json:
+    kind = kind_of(cluster)
     if kind == NETWORK:
-        own = _network(cluster, row)
+        own = _network(cluster)
     else:
         own = _memory_cluster(cluster) if kind == MEMORY_CLUSTER else {}
         own["availabilityDomain"] = domain_of(cluster)
-    return {**row, **own, **cluster.traits.get("cluster", {})}
+    return {**_common(cluster, kind), **own, **cluster.traits.get("cluster", {})}
 
 
 def summary(cluster: SimCluster) -> Json:
     row = {name: value for name, value in described(cluster).items() if name not in _ONLY_IN_GET}
-    for pool in row.get("instancePools", ()):
-        pool["availabilityDomains"] = [p["availabilityDomain"] for p in pool.pop("placementConfigurations")]
+    if "instancePools" in row:
+        row["instancePools"] = list(map(pool_summary, row["instancePools"]))
+    return row
+
+
+def pool_summary(pool: Json) -> Json:
+    row = dict(pool)
+    row["availabilityDomains"] = [each["availabilityDomain"] for each in row.pop("placementConfigurations")]
     return row
 
 
@@ -130,21 +142,27 @@ def _memory_cluster(cluster: SimCluster) -> Json:
     }
 
 
-def _network(cluster: SimCluster, common: Json) -> Json:
-    placement = {"availabilityDomain": domain_of(cluster), "primarySubnetId": ocid("subnet", 0)}
-    parent = cluster.traits.get("parent")
-    pool = {
-        **common,
+def _placement(cluster: SimCluster) -> Json:
+    return {"availabilityDomain": domain_of(cluster), "primarySubnetId": ocid("subnet", 0)}
+
+
+def instance_pool(cluster: SimCluster) -> Json:
+    placement, parent = _placement(cluster), cluster.traits.get("parent")
+    return {
+        **_common(cluster, NETWORK),  # A pool has the same states.
         "id": ocid("instancepool", cluster.serial),
         "instanceConfigurationId": ocid("instanceconfiguration", cluster.serial),
         "placementConfigurations": [placement | {"computeClusterId": id_of(parent) if parent else None}],
         "size": sum(group.desired for group in cluster.groups),
         **cluster.traits.get("pool", {}),
     }
+
+
+def _network(cluster: SimCluster) -> Json:
     return {
-        "instancePools": [pool],
-        "placementConfiguration": placement,
+        "instancePools": [instance_pool(cluster)],
+        "placementConfiguration": _placement(cluster),
         "hpcIslandId": topology(cluster)["hpcIslandId"],
         "networkBlockIds": [topology(cluster)["networkBlockId"]],
-        "timeUpdated": common["timeCreated"],
+        "timeUpdated": timestamp(cluster.created_at),
     }

@@ -5,19 +5,20 @@ from base64 import b64encode
 from datetime import timedelta
 from typing import NamedTuple
 
+from gpufleet_sim.oci import pools
 from gpufleet_sim.oci.clusters import (
+    MACHINE_KINDS,
     MEMORY_CLUSTER,
     TENANCY,
     Json,
     domain_of,
-    id_of,
     kind_of,
     ocid,
     state_of,
     timestamp,
     topology,
 )
-from gpufleet_sim.world import CANARY, SimCluster, SimGroup, SimNode
+from gpufleet_sim.world import CANARY, SimCluster, SimGroup, SimNode, SimReservation
 
 _SHORT_REGIONS = {"us-ashburn-1": "iad", "us-phoenix-1": "phx"}
 _METADATA = {
@@ -30,6 +31,7 @@ class Machine(NamedTuple):
     cluster: SimCluster
     group: SimGroup
     node: SimNode
+    reservation: SimReservation | None
 
     @property
     def compartment(self) -> str:
@@ -49,7 +51,8 @@ class Machine(NamedTuple):
 
 
 def _summary(machine: Machine) -> Json:
-    cluster, _, node = machine
+    cluster, node = machine.cluster, machine.node
+    is_configured = kind_of(cluster) == MEMORY_CLUSTER or pools.has_instance_pool(cluster)
     return {
         "id": node.instance_id,
         "compartmentId": machine.compartment,
@@ -57,7 +60,7 @@ def _summary(machine: Machine) -> Json:
         "faultDomain": f"FAULT-DOMAIN-{node.serial % 3 + 1}",
         "region": _SHORT_REGIONS.get(str(cluster.region), cluster.region),
         "displayName": f"{cluster.name}-{node.index}",
-        "instanceConfigurationId": ocid("instanceconfiguration", cluster.serial),
+        "instanceConfigurationId": ocid("instanceconfiguration", cluster.serial) if is_configured else None,
         "timeCreated": timestamp(node.launched_at),
     }
 
@@ -84,10 +87,11 @@ def _shape_config(shape: str) -> Json:
 
 
 def instance(machine: Machine) -> list[Json]:
-    cluster, group, node = machine
-    tags = {"oci:compute:gpumemorycluster": id_of(cluster)} if kind_of(cluster) == MEMORY_CLUSTER else {}
+    cluster, group, node, reservation = machine
+    tags = pools.freeform_tags(cluster, group) | (cluster.labels if kind_of(cluster) in MACHINE_KINDS else {})
     preemptible = {"preemptionAction": {"type": "TERMINATE"}} if group.purchase_option == "spot" else None
     is_reserved = group.purchase_option == "reserved"
+    reservation_id = ocid("capacityreservation", (reservation or cluster).serial)
     row = {
         **_summary(machine),
         "shape": group.machine_type,
@@ -98,11 +102,11 @@ def instance(machine: Machine) -> list[Json]:
         "launchMode": "NATIVE",
         "launchOptions": {"bootVolumeType": "ISCSI", "firmware": "UEFI_64", "networkType": "VFIO"},
         "agentConfig": {"isMonitoringDisabled": False, "isManagementDisabled": False},
-        "capacityReservationId": ocid("capacityreservation", cluster.serial) if is_reserved else None,
+        "capacityReservationId": reservation_id if is_reserved else None,
         "preemptibleInstanceConfig": preemptible,
         "freeformTags": tags | node.labels,
         "definedTags": {},
-        "systemTags": {},
+        "systemTags": pools.system_tags(cluster, group),
         "metadata": _METADATA,
         "extendedMetadata": {"token": CANARY},
         "ipxeScript": f"#!ipxe\necho {CANARY}",
@@ -112,7 +116,7 @@ def instance(machine: Machine) -> list[Json]:
 
 
 def host(machine: Machine) -> list[Json]:
-    cluster, group, node = machine
+    cluster, group, node, _ = machine
     on_fabric = kind_of(cluster) == MEMORY_CLUSTER
     row = {
         "id": ocid("computebaremetalhost", node.serial),
@@ -158,7 +162,7 @@ def _vnics(machine: Machine) -> list[int]:
 
 
 def attachments(machine: Machine) -> list[Json]:
-    cluster, _, node = machine
+    cluster, node = machine.cluster, machine.node
     return [
         {
             "id": ocid("vnicattachment", f"{node.serial}n{number}"),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gpufleet_sim.http import HttpServer, Interrupt, Reply, Request
-from gpufleet_sim.oci import clusters, machines
+from gpufleet_sim.oci import clusters, machines, pools
 from gpufleet_sim.oci.clusters import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, TENANCY, Json, id_of, kind_of
 from gpufleet_sim.oci.machines import Machine
 from gpufleet_sim.oci.signatures import ApiKey, SessionKey, is_signed, usual_key
@@ -44,6 +44,10 @@ _CALLS = {
     "clusterNetworks/*": "GetClusterNetwork",
     "clusterNetworks/*/instances": "ListClusterNetworkInstances",
     "instances": "ListInstances",
+    "instancePools": "ListInstancePools",
+    "instancePools/*/instances": "ListInstancePoolInstances",
+    "computeCapacityReservations": "ListComputeCapacityReservations",
+    "computeCapacityReservations/*": "GetComputeCapacityReservation",
     "computeHosts": "ListComputeHosts",
     "computeGpuMemoryFabrics": "ListComputeGpuMemoryFabrics",
     "instanceMaintenanceEvents": "ListInstanceMaintenanceEvents",
@@ -51,6 +55,12 @@ _CALLS = {
     "privateIps": "ListPrivateIps",
     "compartments": "ListCompartments",
     "tenancies/*/regionSubscriptions": "ListRegionSubscriptions",
+}
+_APIS = {"20160918": _CALLS, "20180222": {"nodePools": "ListNodePools", "clusters": "ListClusters"}}
+_OWNER_LISTINGS = {
+    "ListInstancePools": pools.instance_pools,
+    "ListNodePools": pools.node_pools,
+    "ListClusters": pools.kubernetes_clusters,
 }
 _CLUSTER_LISTINGS = {
     "ListComputeGpuMemoryClusters": MEMORY_CLUSTER,
@@ -60,6 +70,7 @@ _CLUSTER_LISTINGS = {
 _MACHINE_LISTINGS = {
     "ListComputeGpuMemoryClusterInstances": machines.memory_cluster_member,
     "ListClusterNetworkInstances": machines.pool_member,
+    "ListInstancePoolInstances": machines.pool_member,
     "ListInstancesByComputeCluster": machines.instance,
     "ListInstances": machines.instance,
     "ListComputeHosts": machines.host,
@@ -74,6 +85,11 @@ class OciServer(HttpServer, SimCloud):
     habits = _USUAL
     list_call = "ListComputeGpuMemoryClusters"
     members_call = "ListComputeGpuMemoryClusterInstances"
+    machine_kinds = clusters.MACHINE_KINDS
+    pool_kind = clusters.INSTANCE_POOL
+    machines_call = "ListInstances"
+    sizes_call = "ListInstancePools"
+    reservations_call = "ListComputeCapacityReservations"
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -131,9 +147,9 @@ class OciServer(HttpServer, SimCloud):
     def answer(self, request: Request) -> Reply:
         if request.path == "/v1/x509":
             return self._federate(request)
-        parts = request.path.removeprefix("/20160918/").rstrip("/").split("/")
+        version, *parts = request.path.strip("/").split("/")
         id = parts[1] if len(parts) > 1 else None
-        call = _CALLS.get("/".join([parts[0], "*", *parts[2:]]) if id else parts[0])
+        call = _APIS.get(version, {}).get("/".join([parts[0], "*", *parts[2:]] if id else parts))
         if call is None or request.method != "GET":
             return self.refusal("gone", request.path)
         if call == "ListInstances" and (id := request.query.get("computeClusterId")):
@@ -145,6 +161,8 @@ class OciServer(HttpServer, SimCloud):
             return self.refusal("unauthenticated", call)
         if call in ("ListCompartments", "ListRegionSubscriptions"):
             return self._identity(call, request, id)
+        if "CapacityReservation" in call:
+            return self._reservations(call, request, id)
         if id is None:
             return self._regional(call, request)
         # Looked up again, since the weather may have changed the world.
@@ -164,6 +182,9 @@ class OciServer(HttpServer, SimCloud):
             if parent := query.get("computeClusterId"):
                 found = [c for c in found if clusters.described(c)["computeClusterId"] == parent]
             return self._page(call, request, found, lambda cluster: [clusters.summary(cluster)])
+        if render := _OWNER_LISTINGS.get(call):
+            rows = [row for c in here for row in render(c) if row["compartmentId"] == compartment]
+            return self._page(call, request, rows, lambda row: [row])
         if call == "ListComputeGpuMemoryFabrics":
             found = [c for c in here if kind_of(c) == MEMORY_CLUSTER and compartment == TENANCY]
             return self._page(call, request, found, lambda cluster: [clusters.fabric(cluster)])
@@ -171,7 +192,7 @@ class OciServer(HttpServer, SimCloud):
         key = (call, compartment, query.get("subnetId"), request.headers.get("User-Agent"))
         listed = self._long_listings.get(key) if "page" in query else None
         if listed is None:
-            listed = _asked_for(call, query, here)
+            listed = _asked_for(call, query, self._machines(call, here))
             self._long_listings.pop(key, None)
             if len(listed) > _LONG_LISTING:
                 self._long_listings[key] = listed
@@ -180,10 +201,28 @@ class OciServer(HttpServer, SimCloud):
     def _members(self, call: str, request: Request, cluster: SimCluster) -> Reply:
         is_outer = kind_of(cluster) != MEMORY_CLUSTER
         inner = [c for c in self.world.clusters if c.traits.get("parent") is cluster] if is_outer else []
-        listed = _machines(call, [cluster, *inner])
+        listed = self._machines(call, [cluster, *inner])
         if kind_of(cluster) == COMPUTE_CLUSTER:
             listed = [m for m in listed if m.compartment == request.query.get("compartmentId")]
         return self._page(call, request, listed, _MACHINE_LISTINGS[call])
+
+    def _machines(self, call: str, of: Iterable[SimCluster]) -> list[Machine]:
+        reserved = {group: each for each in self.world.reservations for group in each.users}
+        return [
+            Machine(cluster, group, node, reserved.get(group))
+            for cluster in of
+            for group in cluster.groups
+            for node in group.nodes
+            if node.instance_id and call not in node.traits.get("hidden_from", ())
+        ]
+
+    def _reservations(self, call: str, request: Request, id: str | None) -> Reply:
+        here = [r for r in self.world.reservations if (r.cloud, r.region) == (self.cloud, _region(request))]
+        if id is None:
+            own = [each for each in here if each.account == request.query.get("compartmentId")]
+            return self._page(call, request, own, pools.reservation_summary)
+        found = next((row for row in map(pools.reservation, here) if row["id"] == id), None)
+        return Reply(found) if found else self.refusal("gone", call)
 
     def _identity(self, call: str, request: Request, tenancy: str | None) -> Reply:
         if (tenancy or request.query.get("compartmentId")) != TENANCY:
@@ -213,14 +252,12 @@ class OciServer(HttpServer, SimCloud):
             )
         page, token = self.weather.page(items, request.query.get("page"), limit)
         rows = [row for item in page for row in render(item)]
-        # The newer calls, which are those named so, answer with a collection.
-        body = {"items": rows} if call.startswith("ListCompute") else rows
+        # The newer calls, which are nearly all those named so, answer with a collection.
+        body = {"items": rows} if call.startswith("ListCompute") and "Reservation" not in call else rows
         return Reply(body, headers={"opc-next-page": token} if token else {})
 
     def _in_region(self, request: Request) -> list[SimCluster]:
-        """One port serves every region; a client says in its user agent which it means."""
-        named = re.search(r"region/(\S+)", request.headers.get("User-Agent", ""))
-        region = named[1] if named else _USUAL.region
+        region = _region(request)
         return [c for c in self.world.clusters if c.cloud == self.cloud and c.region == region]
 
     def _find(self, id: str | None) -> SimCluster | None:
@@ -231,30 +268,31 @@ class OciServer(HttpServer, SimCloud):
         if (
             place >= len(everything)
             or everything[place].cloud != self.cloud
-            or id_of(everything[place]) != id
+            or id not in _ids(everything[place])
         ):
-            self._places = {id_of(c): n for n, c in enumerate(everything) if c.cloud == self.cloud}
+            own = ((n, c) for n, c in enumerate(everything) if c.cloud == self.cloud)
+            self._places = {each: n for n, c in own for each in _ids(c)}
         return everything[self._places[id]] if id in self._places else None
 
 
-def _asked_for(call: str, query: Mapping[str, str], here: list[SimCluster]) -> list[Machine]:
+def _ids(cluster: SimCluster) -> tuple[str, str]:
+    return id_of(cluster), clusters.ocid("instancepool", cluster.serial)
+
+
+def _region(request: Request) -> str | None:
+    """One port serves every region; a client says in its user agent which it means."""
+    named = re.search(r"region/(\S+)", request.headers.get("User-Agent", ""))
+    return named[1] if named else _USUAL.region
+
+
+def _asked_for(call: str, query: Mapping[str, str], here: list[Machine]) -> list[Machine]:
     compartment = query.get("compartmentId")
     if call == "ListComputeHosts":
-        return _machines(call, here if compartment == TENANCY else [])
+        return [m for m in here if compartment == TENANCY and not m.group.machine_type.startswith("VM.")]
     if call == "ListPrivateIps":
-        return [m for m in _machines(call, here) if m.subnet == query.get("subnetId")]
-    listed = [m for m in _machines(call, here) if m.compartment == compartment]
+        return [m for m in here if m.subnet == query.get("subnetId")]
+    listed = [m for m in here if m.compartment == compartment]
     return list(filter(machines.has_event, listed)) if call == "ListInstanceMaintenanceEvents" else listed
-
-
-def _machines(call: str, of: Iterable[SimCluster]) -> list[Machine]:
-    return [
-        Machine(cluster, group, node)
-        for cluster in of
-        for group in cluster.groups
-        for node in group.nodes
-        if node.instance_id and call not in node.traits.get("hidden_from", ())
-    ]
 
 
 def _compartment(id: str, parent: str, state: str) -> Json:

@@ -80,6 +80,21 @@ def test_the_policy_is_read_only_and_asks_for_discovery_only_when_it_is_used():
     }
 
 
+def test_the_policy_of_a_vm_names_a_dynamic_group():
+    keyed, vm = (CLOUD.policy([source_of(credentials=each)]) for each in ("env:KEY", "vm"))
+    assert vm == keyed.replace("Allow group ", "Allow dynamic-group ") != keyed
+
+
+def test_the_policy_grants_only_what_the_kinds_need():
+    def granted(**keys):
+        return {
+            line.split()[5] for line in CLOUD.policy([source_of(regions="us-ashburn-1", **keys)]).splitlines()
+        }
+
+    assert granted(kinds=["reservation"]) == {"compute-capacity-reservations"}
+    assert granted() - granted(display_name="rack") == {"compute-capacity-reservations", "clusters"}
+
+
 def test_the_declarations_load_no_sdk():
     code = "import sys, gpufleet.clouds.oci; sys.exit(bool({'oci', 'urllib3'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

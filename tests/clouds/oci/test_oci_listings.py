@@ -92,7 +92,9 @@ def test_with_every_listing_refused_the_scope_has_failed(harness, command, rack)
     code, [result] = command("sync", "-o", "json")
     assert (code, result["outcome"]) == (1, "failed")
     code, findings = command("check", "-o", "json")
-    assert (code, failed(findings)) == (1, dict.fromkeys([RACKS, NETWORKS, "ListComputeClusters"], True))
+    optional = dict.fromkeys(["ListInstances", "ListComputeCapacityReservations"], False)
+    required = dict.fromkeys([RACKS, NETWORKS, "ListComputeClusters"], True)
+    assert (code, failed(findings)) == (1, required | optional)
 
 
 def test_a_listing_that_is_down_is_an_error_though_it_never_answered(harness, rack):
@@ -118,7 +120,7 @@ def test_a_network_that_is_first_seen_takes_its_nodes_back(world, harness, outer
     world.add_cluster("oci", "inner", 2, kind="cluster_network", parent=outer)
     harness.weather.inject("denied", NETWORKS)
     harness.events()
-    assert homes(harness) == ["outer"] * 3
+    assert homes(harness) == ["network"] * 2 + ["outer"] * 3  # That one passes for a plain pool.
     harness.weather.clear()
     assert {event.data.severity for event in harness.events()} == {"info"}
     assert homes(harness) == ["inner", "inner", "network", "network", "outer"]

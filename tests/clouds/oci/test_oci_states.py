@@ -8,7 +8,12 @@ from gpufleet.clouds.oci import CLOUD
 from gpufleet.support.failures import Denied, Gone
 from gpufleet_sim.oci.happenings import enter, maintain
 
-OPTIONAL = [call.name for call in CLOUD.operations if not call.required]
+# Those that fill in a GPU memory cluster.
+OPTIONAL = [
+    call.name
+    for call in CLOUD.operations
+    if call.supplies and not {"state", "reservations"} & {*call.supplies}
+]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import oci
 import pytest
 
 from gpufleet.adapter.caller import Caller
+from gpufleet.adapter.last_known import Known
 from gpufleet.clouds.oci import CLOUD
 from gpufleet.clouds.oci.api import Clients
 from gpufleet.clouds.oci.auth import load_profile
@@ -31,11 +32,17 @@ REPLY_MODELS = {
     "GetClusterNetwork": "ClusterNetwork",
     "ListClusterNetworkInstances": "list[InstanceSummary]",
     "ListInstances": "list[Instance]",
+    "ListInstancePools": "list[InstancePoolSummary]",
+    "ListInstancePoolInstances": "list[InstanceSummary]",
+    "ListNodePools": "list[NodePoolSummary]",
+    "ListClusters": "list[ClusterSummary]",
     "ListComputeHosts": "ComputeHostCollection",
     "ListComputeGpuMemoryFabrics": "ComputeGpuMemoryFabricCollection",
     "ListInstanceMaintenanceEvents": "list[InstanceMaintenanceEventSummary]",
     "ListVnicAttachments": "list[VnicAttachment]",
     "ListPrivateIps": "list[PrivateIp]",
+    "ListComputeCapacityReservations": "list[ComputeCapacityReservationSummary]",
+    "GetComputeCapacityReservation": "ComputeCapacityReservation",
     "ListCompartments": "list[Compartment]",
     "ListRegionSubscriptions": "list[RegionSubscription]",
 }
@@ -81,7 +88,7 @@ def check(value, type_name):
         assert isinstance(value, PLAIN_TYPES[type_name])
     else:
         models = oci.core.models.core_type_mapping | oci.identity.models.identity_type_mapping
-        model = models[type_name]
+        model = (oci.container_engine.models.container_engine_type_mapping | models)[type_name]
         model = models[model.get_subtype(value)]() if hasattr(model, "get_subtype") else model()
         attributes = {wire: name for name, wire in model.attribute_map.items()}
         for wire, item in value.items():
@@ -100,8 +107,15 @@ def test_every_reply_of_the_simulator_fits_the_sdks_model(world, server):
         group = world.add_group(cluster, "spot", 0, purchase_option="spot")
         for state in ("provisioning", "ready", "maintenance", "failed", "stopped", "terminating"):
             world.add_node(cluster, group, state)
+    for kind in server.machine_kinds:
+        for state in ("provisioning", "ready", "updating", "failed", "terminating"):
+            world.add_cluster("oci", f"{kind}-{state}", 1, kind=kind).state = state
     watcher = Watcher(server, regions=[], subcompartments=True)
-    assert CANARY not in repr(watcher.read()) and CANARY in repr(server.replies)
+    reads, reader = watcher.read(), watcher.reader()
+    world.add_reservation("oci", "block", 2)
+    reader.list_reservations(*CLOUD.reservation_operations)
+    machines = reader.read_machines(reader.list_machines(), Known({}))
+    assert CANARY not in repr([reads, machines]) and CANARY in repr(server.replies)
     assert not watcher.errors and not watcher.caller.warnings
     assert (
         {call for call, _ in server.replies} == {call.name for call in CLOUD.operations} == set(REPLY_MODELS)

@@ -53,6 +53,11 @@ class Watcher:
     def group(self, id):
         return next((group for read in self.reads.values() for group in read.groups if group.id == id), None)
 
+    def groups(self, cluster_id):
+        return [
+            group for read in self.reads.values() if read.cluster.id == cluster_id for group in read.groups
+        ]
+
     def node(self, id, instance_id=None):
         return next((node for read in self.reads.values() for node in read.nodes if node.id == id), None)
 

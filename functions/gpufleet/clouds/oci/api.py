@@ -11,7 +11,7 @@ import oci
 from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Caller, Operation
 from gpufleet.clouds.oci import permissions as may
 from gpufleet.clouds.oci.auth import Profile, refused_certificate, signer_of, trusted_authorities
-from gpufleet.clouds.oci.normalize import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, Json
+from gpufleet.clouds.oci.normalize import COMPUTE_CLUSTER, MEMORY_CLUSTER, NETWORK, Json, by_id, is_dead
 from gpufleet.clouds.oci.source import region_hint
 from gpufleet.support.failures import (
     BadCredentials,
@@ -25,6 +25,7 @@ from gpufleet.support.failures import (
 PAGE_SIZE = 100  # The compute listings allow no more.
 _COMPUTE = "core.ComputeClient"
 _MANAGEMENT = "core.ComputeManagementClient"
+_KUBERNETES = "container_engine.ContainerEngineClient"
 _IDENTITY = "identity.IdentityClient"
 _METHODS = {
     may.LIST_MEMORY_CLUSTERS: (_COMPUTE, "list_compute_gpu_memory_clusters"),
@@ -36,11 +37,17 @@ _METHODS = {
     may.GET_NETWORK: (_MANAGEMENT, "get_cluster_network"),
     may.NETWORK_MEMBERS: (_MANAGEMENT, "list_cluster_network_instances"),
     may.INSTANCES: (_COMPUTE, "list_instances"),
+    may.INSTANCE_POOLS: (_MANAGEMENT, "list_instance_pools"),
+    may.INSTANCE_POOL_MEMBERS: (_MANAGEMENT, "list_instance_pool_instances"),
+    may.NODE_POOLS: (_KUBERNETES, "list_node_pools"),
+    may.KUBERNETES_CLUSTERS: (_KUBERNETES, "list_clusters"),
     may.HOSTS: (_COMPUTE, "list_compute_hosts"),
     may.FABRICS: (_COMPUTE, "list_compute_gpu_memory_fabrics"),
     may.MAINTENANCE: (_COMPUTE, "list_instance_maintenance_events"),
     may.ATTACHMENTS: (_COMPUTE, "list_vnic_attachments"),
     may.PRIVATE_IPS: ("core.VirtualNetworkClient", "list_private_ips"),
+    may.RESERVATIONS: (_COMPUTE, "list_compute_capacity_reservations"),
+    may.GET_RESERVATION: (_COMPUTE, "get_compute_capacity_reservation"),
     may.COMPARTMENTS: (_IDENTITY, "list_compartments"),
     may.REGIONS: (_IDENTITY, "list_region_subscriptions"),
 }
@@ -52,7 +59,7 @@ _LISTINGS = {
 # An instance's metadata and scripts are dropped with each page, and the bulky parts that nothing reads.
 _DROPPED = {
     *("metadata", "extendedMetadata", "ipxeScript", "agentConfig", "availabilityConfig"),
-    *("instanceOptions", "launchOptions", "platformConfig", "sourceDetails"),
+    *("instanceOptions", "launchOptions", "platformConfig", "sourceDetails", "sshPublicKey"),
 }
 _REFUSED = (
     "Check the key's user and fingerprint, that the tenancy subscribes to this region, "
@@ -155,6 +162,12 @@ class Api:
         if kind == NETWORK:
             return self._one(may.GET_NETWORK, cluster_network_id=summary["id"])
         return summary
+
+    def reservations(self, compartment: str) -> list[Json]:
+        """Only a reservation's description has its shapes."""
+        listed = by_id(self.listing(may.RESERVATIONS, compartment_id=compartment))
+        live = [id for id, summary in listed.items() if not is_dead(summary)]
+        return self._caller.map(lambda id: self._one(may.GET_RESERVATION, capacity_reservation_id=id), live)
 
     def subscriptions(self) -> list[Json]:
         """The one listing that has no pages."""

@@ -9,10 +9,8 @@ from typing import Any
 
 from gpufleet.adapter.caller import Caller, Operation, Shared
 from gpufleet.clouds.oci.api import Api
-from gpufleet.clouds.oci.normalize import (
-    Json,
-)
-from gpufleet.clouds.oci.normalize.nodes import INDEXES, Index, Sightings, sightings_of
+from gpufleet.clouds.oci.normalize import Index, Json, by_id
+from gpufleet.clouds.oci.normalize.nodes import INDEXES, Sightings, sightings_of
 from gpufleet.clouds.oci.permissions import (
     ATTACHMENTS,
     FABRICS,
@@ -78,17 +76,26 @@ class Lookups:
     def fabrics(self) -> Future[Index | None]:
         return self._start(FABRICS, compartment_id=self._api.tenancy)
 
-    def sightings(self, members: list[Json], *, with_instances: bool) -> list[Sightings]:
+    def instances(self, compartment: str) -> Index:
+        """Or a `CloudError`. The managed clusters can do without it, and the other machines cannot."""
+        fetch = partial(self._api.listing, INSTANCES, compartment_id=compartment)
+        return self._shared.get(compartment, lambda: by_id(fetch()))
+
+    def sightings(
+        self, members: list[Json], *, with_instances: bool, with_addresses: bool = True
+    ) -> list[Sightings]:
         """What the listings say of each member. Without `with_instances`, members are whole instances."""
+        if not members:
+            return []
         homes = [member.get("compartmentId") or self._compartment for member in members]
         self._hosts()
-        started = {home: self._start_in(home, with_instances) for home in set(homes)}
-        attached = {home: self._caller.result(futures[ATTACHMENTS]) for home, futures in started.items()}
-        vnics = [(attached[home] or {}).get(m["id"]) for m, home in zip(members, homes, strict=True)]
+        started = {home: self._start_in(home, with_instances, with_addresses) for home in set(homes)}
+        attached = {h: self._caller.result(f[ATTACHMENTS]) for h, f in started.items() if with_addresses}
+        vnics = [(attached.get(home) or {}).get(m["id"]) for m, home in zip(members, homes, strict=True)]
         subnets = self._subnets(vnic.get("subnetId") for vnic in vnics if vnic)
         hosts = self._caller.result(self._hosts())
         found = {
-            home: {HOSTS: hosts}
+            home: {HOSTS: hosts, ATTACHMENTS: None}
             | {operation: self._caller.result(future) for operation, future in futures.items()}
             for home, futures in started.items()
         }
@@ -101,8 +108,10 @@ class Lookups:
         started = {id: self._start(PRIVATE_IPS, subnet_id=id) for id in set(ids) if id}
         return {id: self._caller.result(future) for id, future in started.items()}
 
-    def _start_in(self, compartment: str, with_instances: bool) -> dict[Operation, Future[Index | None]]:
-        wanted = (ATTACHMENTS, INSTANCES, MAINTENANCE) if with_instances else (ATTACHMENTS, MAINTENANCE)
+    def _start_in(
+        self, compartment: str, with_instances: bool, with_addresses: bool = True
+    ) -> dict[Operation, Future[Index | None]]:
+        wanted = [MAINTENANCE, *[ATTACHMENTS] * with_addresses, *[INSTANCES] * with_instances]
         return {operation: self._start(operation, compartment_id=compartment) for operation in wanted}
 
     def _hosts(self) -> Future[Index | None]:
@@ -110,6 +119,8 @@ class Lookups:
 
     def _start(self, operation: Operation, **arguments: Any) -> Future[Index | None]:
         def listed() -> Index:
+            if operation is INSTANCES:
+                return self.instances(arguments["compartment_id"])
             return INDEXES[operation](self._api.listing(operation, **arguments))
 
         fetch = partial(self._round.answer, operation, listed) if operation in (HOSTS, FABRICS) else listed

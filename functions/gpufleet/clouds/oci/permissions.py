@@ -1,9 +1,11 @@
 """Every call made to OCI, and the policy statements that allow them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 
 from gpufleet.adapter.caller import Operation
 from gpufleet.clouds.oci.source import OciSource
+from gpufleet.model.kinds import MACHINE_KINDS, RESERVATION
 
 _MEMORY_CLUSTERS = "read compute-gpu-memory-clusters"
 _NETWORKS = "read cluster-networks and read instance-pools"
@@ -25,6 +27,7 @@ INSTANCES = Operation(
         "labels",
         "image_id",
         "purchase_option",
+        "reservation_id",
         "maintenance_at",
         "gpu_vendor",
         "gpu_model",
@@ -38,6 +41,36 @@ INSTANCES = Operation(
         "details.system_tags",
     ),
     blind_spot="nodes that are tagged unhealthy cannot be seen",
+    lists_machines=True,
+)
+_OF_A_POOL = (
+    "desired_nodes",
+    "state",
+    "name",
+    "cluster_name",
+    "native_state",
+    "labels",
+    "created_at",
+    "details",
+)
+INSTANCE_POOLS = Operation(
+    "ListInstancePools",
+    "read instance-pools",
+    supplies=_OF_A_POOL,
+    blind_spot="instance pools that lose nodes cannot be seen",
+)
+INSTANCE_POOL_MEMBERS = replace(INSTANCE_POOLS, name="ListInstancePoolInstances")
+NODE_POOLS = Operation(
+    "ListNodePools",
+    "inspect cluster-node-pools",
+    supplies=("desired_nodes", "state", "details"),
+    blind_spot="OKE node pools that lose nodes cannot be seen",
+)
+KUBERNETES_CLUSTERS = Operation(
+    "ListClusters",
+    "inspect clusters",
+    supplies=_OF_A_POOL,
+    blind_spot="the names and states of OKE clusters cannot be seen",
 )
 HOSTS = Operation(
     "ListComputeHosts",
@@ -65,6 +98,13 @@ ATTACHMENTS = Operation(
 PRIVATE_IPS = Operation(
     "ListPrivateIps", "inspect private-ips in tenancy", supplies=("private_ip", "hostname")
 )
+RESERVATIONS = Operation(
+    "ListComputeCapacityReservations",
+    "read compute-capacity-reservations",
+    supplies=("reservations",),
+    blind_spot="capacity reservations cannot be seen",
+)
+GET_RESERVATION = replace(RESERVATIONS, name="GetComputeCapacityReservation")
 COMPARTMENTS = Operation("ListCompartments", "inspect compartments in tenancy", discovery=True)
 REGIONS = Operation("ListRegionSubscriptions", "inspect tenancies in tenancy", discovery=True)
 
@@ -78,11 +118,17 @@ OPERATIONS = (
     GET_NETWORK,
     NETWORK_MEMBERS,
     INSTANCES,
+    INSTANCE_POOLS,
+    INSTANCE_POOL_MEMBERS,
+    NODE_POOLS,
+    KUBERNETES_CLUSTERS,
     HOSTS,
     FABRICS,
     MAINTENANCE,
     ATTACHMENTS,
     PRIVATE_IPS,
+    RESERVATIONS,
+    GET_RESERVATION,
     COMPARTMENTS,
     REGIONS,
 )
@@ -100,21 +146,32 @@ ADVICE = {
 }
 
 
-def operations_of(source: OciSource) -> tuple[Operation, ...]:
-    needed = {COMPARTMENTS: source.subcompartments, REGIONS: not source.regions}
-    return tuple(operation for operation in OPERATIONS if needed.get(operation, True))
+def operations_of(source: OciSource, kinds: Set[str]) -> tuple[Operation, ...]:
+    """A machine's owner is found by ruling out the others, so most kinds need most calls."""
+    needed = {
+        COMPARTMENTS: source.subcompartments,
+        REGIONS: not source.regions,
+        KUBERNETES_CLUSTERS: not kinds.isdisjoint(MACHINE_KINDS),
+        **dict.fromkeys((RESERVATIONS, GET_RESERVATION), RESERVATION in kinds),
+    }
+    reads_clusters = kinds != {RESERVATION}
+    return tuple(operation for operation in OPERATIONS if needed.get(operation, reads_clusters))
 
 
-def policy(sources: Sequence[OciSource]) -> str:
+def policy(sources: Sequence[OciSource], operations_of: Callable[[OciSource], Sequence[Operation]]) -> str:
     """One statement a line, for a policy in the root compartment."""
     statements = {
-        f"Allow group gpufleet to {_placed(grant, compartment)}"
+        f"Allow {_subject(source)} gpufleet to {_placed(grant, compartment)}"
         for source in sources
         for compartment in source.compartments
         for operation in operations_of(source)
         for grant in operation.grant.split(" and ")
     }
     return "\n".join(sorted(statements))
+
+
+def _subject(source: OciSource) -> str:
+    return "dynamic-group" if source.uses_vm_identity else "group"
 
 
 def _placed(grant: str, compartment: str) -> str:

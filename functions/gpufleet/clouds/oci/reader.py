@@ -5,38 +5,45 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
-from gpufleet.adapter.caller import Caller, Shared
+from gpufleet.adapter.caller import Caller, Operation, Shared
 from gpufleet.adapter.catalogue import Catalogue
-from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Reader, Session
+from gpufleet.adapter.interface import ClusterRead, FailedListing, Listed, Machine, Reader, Session
 from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
 from gpufleet.clouds.oci.api import Api, Clients
 from gpufleet.clouds.oci.auth import load_profile, vm_profile
 from gpufleet.clouds.oci.lookups import Lookups, Round
+from gpufleet.clouds.oci.machines import Machines
 from gpufleet.clouds.oci.nesting import Nesting
 from gpufleet.clouds.oci.normalize import (
     COMPUTE_CLUSTER,
     KINDS,
     MEMORY_CLUSTER,
+    Json,
     is_dead,
     record_id,
 )
 from gpufleet.clouds.oci.normalize.clusters import (
     cluster_record,
     filter_fields,
-    group_id,
     group_record,
     holds_memory_clusters,
 )
 from gpufleet.clouds.oci.normalize.membership import compartment_paths
-from gpufleet.clouds.oci.normalize.nodes import node_record
+from gpufleet.clouds.oci.normalize.nodes import node_record, place_in
+from gpufleet.clouds.oci.normalize.pools import Pools, pool_ids
+from gpufleet.clouds.oci.normalize.reservations import reservation_records
+from gpufleet.clouds.oci.normalize.subgroups import Subgroups
 from gpufleet.clouds.oci.permissions import (
     COMPARTMENTS,
     REGIONS,
 )
+from gpufleet.clouds.oci.pools import PoolLookups
 from gpufleet.clouds.oci.source import OciSource, checked_region
+from gpufleet.model.kinds import DEFAULT_GROUP
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import BadCredentials, CloudError, Denied, Gone, Malformed
+from gpufleet_schemas import Reservation
 
 # This compartment is Oracle's own, and no policy can open it.
 _LOCKED = "ManagedCompartmentForPaaS"
@@ -139,6 +146,8 @@ class OciReader(Reader):
         self._described = Shared(caller)
         self._nesting = Nesting(api, caller, scope.account)
         self._lookups = lookups
+        self._pools = PoolLookups(api, caller, scope.account)
+        self._machines = Machines(scope, caller, catalogue, lookups, self._pools, self._nesting)
 
     def list_clusters(self) -> list[Listed | FailedListing]:
         return [each for listing in self._caller.map(self._list, KINDS) for each in listing]
@@ -174,6 +183,7 @@ class OciReader(Reader):
             self._lookups.start(known_nodes, with_instances=with_instances)
         fabrics = self._lookups.fabrics() if kind == MEMORY_CLUSTER else None
         members = self._nesting.members(listed.raw)
+        self._machines.listed_by.update((member["id"], listed.id) for member in members)
         # After the members, so that nodes which a scale-down removed are never set against the old size.
         resource = self._api.described(kind, summary)
         if is_dead(resource):
@@ -181,7 +191,8 @@ class OciReader(Reader):
         live = [member for member in members if not is_dead(member)]
         if live and (kind == COMPUTE_CLUSTER or holds_memory_clusters(resource)):
             live = self._nesting.own_members(listed.raw, live, known)
-        sightings = self._lookups.sightings(live, with_instances=with_instances) if live else []
+        pools = self._caller.start(partial(self._pools_in, listed, live, known))
+        sightings = self._lookups.sightings(live, with_instances=with_instances)
         cluster = cluster_record(
             self._scope,
             kind,
@@ -189,11 +200,34 @@ class OciReader(Reader):
             self._caller.result(fabrics) if fabrics else {},
             known.cluster(listed.id),
         )
-        fabric_id = resource.get("gpuMemoryFabricId")
-        nodes = [
-            node_record(seen, cluster, fabric_id, known.node(record_id(seen.member["id"])), self._catalogue)
-            for seen in sightings
-        ]
-        group = group_record(cluster, resource, nodes, known.group(group_id(cluster)), self._catalogue)
+        subgroups = Subgroups(cluster, live, found, known) if (found := self._caller.result(pools)) else None
+        rack, nodes = resource if kind == MEMORY_CLUSTER else None, []
+        for seen in sightings:
+            id = seen.member["id"]
+            place = place_in(cluster, subgroups.names[id] if subgroups else DEFAULT_GROUP)
+            nodes.append(node_record(seen, place, known.node(record_id(id)), self._catalogue, rack))
+        whole = group_record(
+            cluster, resource, nodes, known.group(f"{cluster.id}/{DEFAULT_GROUP}"), self._catalogue
+        )
+        groups = subgroups.groups(nodes, members, self._catalogue) if subgroups else []
+        self._machines.clusters_read.add(cluster.id)
         dead = frozenset(record_id(member["id"]) for member in members if is_dead(member))
-        return ClusterRead(cluster, [group], nodes, dead)
+        return ClusterRead(cluster, groups or [whole], nodes, dead, undivided=whole if groups else None)
+
+    def _pools_in(self, listed: Listed, instances: list[Json], known: Known) -> Pools | None:
+        if listed.raw.kind != COMPUTE_CLUSTER:
+            return None
+        pools = self._pools.pools(
+            instances, {id for each in known.groups(listed.id) for id in pool_ids(each)}
+        )
+        return None if pools == Pools({}, {}) else pools
+
+    def list_machines(self) -> list[Machine]:
+        return self._machines.listing()
+
+    def read_machines(self, machines: Sequence[Machine], known: Known) -> list[ClusterRead]:
+        return self._machines.read(machines, known)
+
+    def list_reservations(self, operation: Operation) -> list[Reservation]:
+        found = self._api.reservations(self._scope.account)
+        return [each for one in found for each in reservation_records(self._scope, one, self._catalogue)]

@@ -12,30 +12,16 @@ from gpufleet.clouds.oci.normalize import (
     flat_tags,
     is_dead,
     labels_of,
+    lifecycle_of,
     native_state,
     record_id,
-    state_of,
 )
-from gpufleet.clouds.oci.normalize.nodes import GROUP
 from gpufleet.clouds.oci.permissions import FABRICS, HOSTS, INSTANCES
+from gpufleet.model.kinds import DEFAULT_GROUP
 from gpufleet.model.scope import Scope
 from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.oci import OciCluster, OciFabric, OciGroup
-
-_STATES = {
-    "CREATING": "provisioning",
-    "PROVISIONING": "provisioning",
-    "ACTIVE": "ready",
-    "RUNNING": "ready",
-    "STOPPED": "ready",  # Nothing is wrong or under way; its nodes say that they are stopped.
-    "UPDATING": "updating",
-    "SCALING": "updating",
-    "STARTING": "updating",
-    "STOPPING": "updating",
-    "DELETING": "terminating",
-    "TERMINATING": "terminating",
-}
 
 
 def cluster_record(
@@ -53,7 +39,7 @@ def cluster_record(
         kind=kind,
         native_id=resource["id"],
         zone=_zone(resource),
-        state=_STATES.get(state_of(resource), "unknown"),
+        state=lifecycle_of(resource),
         native_state=native_state(resource),
         interconnect="nvlink" if kind == MEMORY_CLUSTER else "rdma",
         parent_id=record_id(parent) if parent else None,
@@ -92,7 +78,12 @@ def _with_fabric_health(cluster: Cluster) -> Cluster:
 
 
 def group_record(
-    cluster: Cluster, resource: Json, nodes: Sequence[Node], known: Group | None, catalogue: Catalogue
+    cluster: Cluster,
+    resource: Json,
+    nodes: Sequence[Node],
+    known: Group | None,
+    catalogue: Catalogue,
+    name: str = DEFAULT_GROUP,
 ) -> Group:
     pools = _pools(resource)
     scale = resource.get("gpuMemoryClusterScaleConfig") or {}
@@ -104,9 +95,9 @@ def group_record(
         is_downsize_enabled=scale.get("isDownsizeEnabled"),
     )
     described = [node for node in nodes if INSTANCES.name not in node.pending]
-    # Only members name a shape. The last one holds for as long as the group launches the same machines.
+    # Only members and node pools name a shape. The last one holds while the group launches the same machines.
     alike = if_same(known, "details.instance_configuration_id", details.instance_configuration_id)
-    shape = shared_or_last(nodes, alike, "machine_type")
+    shape = (not nodes and resource.get("nodeShape")) or shared_or_last(nodes, alike, "machine_type")
     same_shape = if_same(alike, "machine_type", shape)
     count = shared_or_last(described, same_shape, "gpus_per_node")
     # A node that is launching may have no host yet, and so not be known for Dedicated Capacity.
@@ -115,16 +106,16 @@ def group_record(
     may_be_dedicated = purchase_option == "on_demand" and all(HOSTS.name in node.pending for node in placed)
     gpus = catalogue.gpus(shape, count if shape else None)
     return Group(
-        id=group_id(cluster),
+        id=f"{cluster.id}/{name}",
         cloud=cluster.cloud,
         account=cluster.account,
         region=cluster.region,
-        name=GROUP,
+        name=name,
         pending=pending_if(bool(placed) and may_be_dedicated, HOSTS)
         + pending_if(bool(nodes) and not described and not purchase_option, INSTANCES),
         cluster_id=cluster.id,
         cluster_name=cluster.name,
-        state=only(_STATES.get(state_of(pool), "unknown") for pool in pools),
+        state=only(map(lifecycle_of, pools)),
         role="compute",
         machine_type=shape,
         gpu_model=gpus["gpu_model"]
@@ -135,10 +126,6 @@ def group_record(
         purchase_option=purchase_option,
         details=details,
     )
-
-
-def group_id(cluster: Cluster) -> str:
-    return f"{cluster.id}/{GROUP}"
 
 
 def parent_of(resource: Json) -> str | None:

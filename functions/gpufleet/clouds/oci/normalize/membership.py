@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gpufleet.clouds.oci.normalize import Json, state_of
+from gpufleet.clouds.oci.normalize import Json, is_in_transit, tag
 from gpufleet.support.failures import CloudError
 
-_MEMBER_TAG = "oci:compute:gpumemorycluster"
+MEMBER_TAG = "oci:compute:gpumemorycluster"
 
 
 @dataclass
@@ -21,11 +21,10 @@ class InnerClusters:
         if instance["id"] in self.members:
             return True
         # The tag can be edited, so it counts only where the list that it points to was not read.
-        tag = (instance.get("freeformTags") or {}).get(_MEMBER_TAG) or ""
-        if tag.startswith("ocid1.") and tag not in self.read:
+        named = tag(instance, MEMBER_TAG) or ""
+        if named.startswith("ocid1.") and named not in self.read:
             return True
-        # A member list may gain an instance later, or lose it sooner, than the outer one.
-        return bool(self.read or self.unread) and state_of(instance) in ("PROVISIONING", "TERMINATING")
+        return bool(self.read or self.unread) and is_in_transit(instance)
 
 
 def compartment_paths(root: str, resources: list[Json]) -> dict[str, str]:

@@ -4,18 +4,21 @@ from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.last_known import keep_supplied
+from gpufleet.adapter.owners import Place
 from gpufleet.clouds.oci.normalize import (
-    MEMORY_CLUSTER,
+    Index,
     Json,
+    by_id,
     flat_tags,
     labels_of,
     native_state,
     record_id,
+    reservation_id,
     state_of,
 )
 from gpufleet.clouds.oci.normalize.health import condition
@@ -23,9 +26,6 @@ from gpufleet.clouds.oci.permissions import ATTACHMENTS, FABRICS, HOSTS, INSTANC
 from gpufleet_schemas import Cluster, Node
 from gpufleet_schemas.details.oci import OciHost, OciMaintenanceEvent, OciNode
 
-Index = dict[str, Any]
-
-GROUP = "default"
 _STATES = {
     "PROVISIONING": "provisioning",
     "STARTING": "provisioning",
@@ -52,10 +52,6 @@ class Sightings(NamedTuple):
     unanswered: list[Operation]
 
 
-def _by_id(resources: list[Json]) -> Index:
-    return {resource["id"]: resource for resource in resources}
-
-
 def _by_instance(hosts: list[Json]) -> Index:
     """Where two hosts name one instance, as during a move, the occupied one has it."""
     in_order = sorted(hosts, key=lambda host: (state_of(host) == "OCCUPIED", host["id"]))
@@ -64,7 +60,7 @@ def _by_instance(hosts: list[Json]) -> Index:
 
 def _open_events(events: list[Json]) -> Index:
     found = defaultdict(list)
-    for _, event in sorted(_by_id(events).items()):
+    for _, event in sorted(by_id(events).items()):
         if state_of(event) not in ("SUCCEEDED", "FAILED", "CANCELED"):
             found[event["instanceId"]].append(event)
     return found
@@ -88,8 +84,7 @@ def _primary_addresses(addresses: list[Json]) -> Index:
 
 
 INDEXES: dict[Operation, Callable[[list[Json]], Index]] = {
-    INSTANCES: _by_id,
-    FABRICS: _by_id,
+    FABRICS: by_id,
     HOSTS: _by_instance,
     MAINTENANCE: _open_events,
     ATTACHMENTS: _primary_attachments,
@@ -119,20 +114,29 @@ def sightings_of(
     )
 
 
-def node_record(
-    seen: Sightings, cluster: Cluster, fabric_id: str | None, known: Node | None, catalogue: Catalogue
-) -> Node:
-    member, instance, details = seen.member, seen.instance, _details(seen)
-    shape = member.get("instanceShape") or member.get("shape")
-    node = Node(
-        id=record_id(member["id"]),
+def place_in(cluster: Cluster, group: str) -> Place:
+    return Place(
         cloud=cluster.cloud,
         account=cluster.account,
         region=cluster.region,  # A member's own may be a short name, such as iad.
-        name=member.get("displayName"),
         cluster_id=cluster.id,
         cluster_name=cluster.name,
-        group=GROUP,
+        group=group,
+        dynamic=False,
+    )
+
+
+def node_record(
+    seen: Sightings, place: Place, known: Node | None, catalogue: Catalogue, rack: Json | None = None
+) -> Node:
+    """`rack` is its GPU memory cluster."""
+    member, instance, details = seen.member, seen.instance, _details(seen)
+    shape = member.get("instanceShape") or member.get("shape")
+    reservation = details.capacity_reservation_id
+    node = Node(
+        id=record_id(member["id"]),
+        **place,
+        name=member.get("displayName"),
         role="compute",
         instance_id=member["id"],
         zone=member.get("availabilityDomain"),
@@ -142,6 +146,7 @@ def node_record(
         **catalogue.gpus(shape, (instance.get("shapeConfig") or {}).get("gpus"), details.gpu_description),
         hostname=seen.address.get("hostnameLabel"),
         private_ip=seen.address.get("ipAddress"),
+        reservation_id=reservation_id(reservation, shape) if reservation else None,
         image_id=instance.get("imageId"),
         fabric_id=seen.host.get("gpuMemoryFabricId"),
         physical_host_id=seen.host.get("id"),
@@ -151,7 +156,7 @@ def node_record(
     )
     for operation in (*seen.unanswered, *_skipped(seen, known)):
         node = keep_supplied(node, known, operation)
-    return _concluded(node, instance, cluster, fabric_id)
+    return _concluded(node, instance, rack)
 
 
 def _lifecycle_state(member: Json, known: Node | None) -> str:
@@ -171,20 +176,20 @@ def _skipped(seen: Sightings, known: Node | None) -> list[Operation]:
     return lost
 
 
-def _concluded(node: Node, instance: Json, cluster: Cluster, fabric_id: str | None) -> Node:
+def _concluded(node: Node, instance: Json, rack: Json | None) -> Node:
     """Works from the record's details, which are the last known ones where a call did not answer."""
     details = node.details
     assert isinstance(details, OciNode)
     state, reason = condition(node, details)
     # Only Dedicated Capacity has GPU memory clusters, or shows a tenancy its hosts.
-    is_dedicated = cluster.kind == MEMORY_CLUSTER or details.host is not None
+    is_dedicated = rack is not None or details.host is not None
     due = [details.reboot_due_at, *(event.window_starts_at for event in details.maintenance_events)]
     return node.model_copy(
         update={
             "state": state,
             "state_reason": reason,
             "maintenance_at": min(filter(None, due), default=None),
-            "fabric_id": fabric_id or node.fabric_id,
+            "fabric_id": (rack or {}).get("gpuMemoryFabricId") or node.fabric_id,
             "purchase_option": _purchase_option(instance, is_dedicated) if instance else node.purchase_option,
         }
     )
