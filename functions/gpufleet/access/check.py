@@ -100,6 +100,7 @@ def _check_source(engine: Engine, read: list[PackedCluster], source: Source) -> 
     except Exception as error:
         scopes = error.scopes if isinstance(error, PartlyDiscovered) else []
         failures = [_Failure(source.label, as_cloud_error(error))]
+    failures += [_Failure(source.label, caller.failures[name]) for name in list(caller.warnings)]
     for tried, errors in run_each(partial(_try_scope, engine, read, source), scopes):
         answered |= tried.answered
         failures += errors

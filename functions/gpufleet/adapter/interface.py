@@ -120,6 +120,10 @@ class Session(ABC):
     def scopes(self, caller: Caller) -> list[Scope]:
         """Every scope of the source, or a `CloudError`. `PartlyDiscovered` brings those that were found."""
 
+    def found_empty(self, scope: Scope) -> bool:
+        """Whether the last `scopes` left this one out only because nothing is in it."""
+        return False
+
     @abstractmethod
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader: ...
 

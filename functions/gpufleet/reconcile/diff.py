@@ -127,6 +127,7 @@ def with_causes(
     newly_visible = {id for id, held in found.read.items() if held.cluster.kind in first_answers}
     regrouped = {*_regrouped(differences.nodes, found.read), *_named_at_last(differences)}
     renamed: dict[str, Cause] = {}
+    first_understood = {each.latest.id for each in differences.clusters if _is_first_understood(each)}
 
     def explained(difference: Difference[R], of_clusters: Mapping[str, Cause]) -> Difference[R]:
         before, after = difference.before, difference.after
@@ -134,6 +135,8 @@ def with_causes(
         cause: Cause
         if difference.latest.id in regrouped or difference.latest.id in found.handed_over:
             cause = "config"
+        elif cluster_id in first_understood:
+            cause = "enrichment"
         elif after is None:
             cause = "config" if cluster_id in found.excluded else "cloud"
         elif before is None:
@@ -185,6 +188,14 @@ def _named_at_last(differences: Differences) -> Iterator[str]:
         if each.before and each.after and each.changes.keys() - {"cluster_name"} == {"group"}:
             old, new = (f"{node.cluster_id}/{node.group}" for node in (each.before, each.after))
             yield from (each.after.id, old, new) if old in unnamed else ()
+
+
+def _is_first_understood(cluster: Difference[Cluster]) -> bool:
+    """Its state and its nodes were unknown for want of a call that has now answered."""
+    before, after = cluster.before, cluster.after
+    return bool(
+        before and after and before.state == "unknown" != after.state and before.pending and not after.pending
+    )
 
 
 def _cause_of_arrival(cluster_id: str, last: Reads) -> Cause:

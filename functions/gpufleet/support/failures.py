@@ -48,6 +48,10 @@ class Denied(CloudError):
     default_advice = "Grant the access that `gpufleet policy` prints."
 
 
+class SwitchedOff(Denied):
+    """The product's API is not enabled in the account, so nothing can be made with it."""
+
+
 class Throttled(CloudError):
     kind = "throttled"
     default_advice = "If this lasts, raise `interval` or the API's quota."

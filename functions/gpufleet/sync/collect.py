@@ -25,7 +25,7 @@ from gpufleet.model.observation import Observation, Unread
 from gpufleet.model.reservations import Reserved
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, nodes_by_id, packed
 from gpufleet.reconcile.identity import keep_first_ids
-from gpufleet.support.failures import CloudError, Denied, Gone, Malformed, as_cloud_error
+from gpufleet.support.failures import CloudError, Denied, Gone, Malformed, SwitchedOff, as_cloud_error
 from gpufleet.support.threads import start_each
 from gpufleet.sync.machines import read_machines
 from gpufleet.sync.reservations import read_reservations
@@ -128,8 +128,12 @@ class Collector:
         failures = [each for each in failures if not answered.isdisjoint(each.kinds)]
         if failures and not (answered := answered.difference(*(each.kinds for each in failures))):
             return Observation(error=failures[0].error)
+        held_kinds = {held.cluster.kind for held in previous.values()}
+        failures = [
+            f for f in failures if not (isinstance(f.error, SwitchedOff) and held_kinds.isdisjoint(f.kinds))
+        ]
         # A listing that is refused and has never answered may be for a product that the user does not have.
-        seen = {*self._last.listed_kinds, *(held.cluster.kind for held in previous.values())}
+        seen = {*self._last.listed_kinds, *held_kinds}
         blind = [each for each in failures if isinstance(each.error, Denied) and seen.isdisjoint(each.kinds)]
         self._excluded |= {id for id, held in self._read.items() if held.cluster.kind in self._unwanted}
         wanted = {id: held for id, held in self._without_doubles().items() if id not in self._excluded}

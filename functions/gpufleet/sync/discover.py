@@ -120,6 +120,11 @@ def discover(
         scopes, partly = set(map(str, (*error.scopes, *kept))), error
     except CloudError as error:
         return last_known, error
+    # A scope that has been emptied is still synced, so that its last records go.
+    if absent := [each.scope for each in last_known if str(each.scope) not in scopes]:
+        with suppress(CloudError):
+            emptied = filter(sessions.of(source).found_empty, absent)
+            scopes |= {str(scope) for scope in emptied if _still_matters(ledger, scope)}
 
     if known:
         missing = {*known.scopes, *known.dropped} - scopes
