@@ -8,6 +8,8 @@ from gpufleet.clouds import cloud_named, cloud_names
 
 CLOUDS = [name for name in cloud_names() if cloud_named(name).reservation_operations]
 pytestmark = pytest.mark.parametrize("cloud", CLOUDS)
+# Google's reservations take no labels, and so have no owner.
+OWNERS = dict.fromkeys(CLOUDS, "finance") | {"gcp": None}
 
 
 @pytest.fixture
@@ -46,7 +48,12 @@ def told(events):
 def test_it_is_described_whole_and_an_unchanged_one_says_nothing(synced, world, cloud, block):
     [(found, is_stale)] = held(synced)
     assert (found.cloud, found.account, found.name, is_stale) == (cloud, block.account, "block", False)
-    assert (found.state, found.reserved_nodes, found.used_nodes, found.owner) == ("active", 4, 2, "finance")
+    assert (found.state, found.reserved_nodes, found.used_nodes, found.owner) == (
+        "active",
+        4,
+        2,
+        OWNERS[cloud],
+    )
     node = synced.fleet.nodes()[0]
     assert (found.machine_type, found.gpu_model) == (node.machine_type, node.gpu_model)
     assert (found.gpus_per_node, node.reservation_id) == (node.gpu_count, found.id)
@@ -134,7 +141,7 @@ def test_its_end_is_one_warning_to_both_owners(synced, world, cloud, block):
     if held(synced)[0][0].ends_at is None:
         pytest.skip(f"a reservation on {cloud} has no end")
     assert [(event.name, event.data.owners, event.data.due_at) for event in alerts] == [
-        ("capacity.expiring", ("finance", "vision"), block.ends_at)
+        ("capacity.expiring", (*filter(None, [OWNERS[cloud]]), "vision"), block.ends_at)
     ]
     world.now = block.ends_at
     world.clusters.clear()

@@ -24,7 +24,7 @@ class GcpCluster(Model):
     prolog_scripts_sha256: Names = ()
     epilog_scripts_sha256: Names = ()
     membership: Text = None
-    """`nodes_api` once that API has answered for this cluster, else `vm_names`."""
+    """`nodes_api` once that API has answered, else `vm_names`; `compute_engine` for one with no Slurm."""
     lookalike_vms: Names = ()
     """VMs that are named like this cluster's nodes but that the nodes API does not list."""
 

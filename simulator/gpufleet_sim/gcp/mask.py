@@ -1,4 +1,4 @@
-"""Google's `fields` parameter: `a,b/c,d(e,f)`."""
+"""Google's `fields` parameter: `a,b/c,d(e,f),g/*/h`."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ Mask = dict[str, "Mask"]
 
 
 def parse_mask(text: str) -> Mask:
-    return _parse(iter(re.findall(r"[\w/]+|[()]", text)))
+    return _parse(iter(re.findall(r"[\w/*]+|[()]", text)))
 
 
 def _parse(words: Iterator[str]) -> Mask:
@@ -29,6 +29,8 @@ def _parse(words: Iterator[str]) -> Mask:
 def masked(value: Any, mask: Mask) -> Any:
     if isinstance(value, list):
         return [masked(item, mask) for item in value]
+    if "*" in mask:
+        mask = dict.fromkeys(value, mask["*"])
     return {
         name: masked(value[name], sub) if sub else value[name] for name, sub in mask.items() if name in value
     }

@@ -1,9 +1,10 @@
 """The world as Google's JSON.
 
 Traits read here:
-- cluster: `zone`; `json`, merged over the cluster.
+- cluster: `kind`; `zone`; `orchestrator`, if it is not Slurm; `json`, merged over the cluster.
 - group: `max_dynamic`; `reservation`, merged over its reservation; `has_reservation`.
 - node: `vm_name`; `vm` and `slot`, merged over its VM and its entry in the nodes API; `busy`.
+- reservation: `zone`; `shared_with`, a project; `json` and `future_json`, merged over it and its request.
 
 In what is merged, None removes a key. A node whose `instance_id` is None is a slot with no VM.
 """
@@ -11,11 +12,12 @@ In what is merged, None removes a key. A node whose `instance_id` is None is a s
 from datetime import UTC, datetime, timedelta, timezone
 from typing import Any, NamedTuple
 
-from gpufleet_sim.world import CANARY, SimCluster, SimGroup, SimNode
+from gpufleet_sim.world import CANARY, SimCluster, SimGroup, SimNode, SimReservation
 
 Json = dict[str, Any]
 
 COMPUTE = "https://www.googleapis.com/compute/v1"
+MACHINE_KINDS = ("gke", "slurm", "instance_group", "unclustered")
 ACCELERATORS = {
     "a4-highgpu-8g": ("nvidia-b200", 8),
     "a4x-highgpu-4g": ("nvidia-gb200", 4),
@@ -54,6 +56,12 @@ def tidy(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
+def kind_of(cluster: SimCluster) -> str | None:
+    """The owner of its plain machines; None for a Cluster Director cluster."""
+    kind: str | None = cluster.traits.get("kind")
+    return kind if kind in MACHINE_KINDS else None
+
+
 def _merged(base: Json, extra: Json | None) -> Json:
     for name, value in (extra or {}).items():
         both = isinstance(value, dict) and isinstance(base.get(name), dict)
@@ -63,7 +71,7 @@ def _merged(base: Json, extra: Json | None) -> Json:
     return base
 
 
-def _compute_time(time: datetime) -> str:
+def compute_time(time: datetime) -> str:
     return time.astimezone(_PACIFIC).isoformat(timespec="milliseconds")
 
 
@@ -83,7 +91,15 @@ def reservation_path(cluster: SimCluster, group: SimGroup) -> str:
     return f"{_zone_path(cluster)}/reservations/{cluster.name}-{group.name}"
 
 
+def base_name(cluster: SimCluster, group: SimGroup) -> str:
+    if kind_of(cluster) == "gke":
+        return f"gke-{cluster.name}-{group.name}-{cluster.serial:08x}"
+    return cluster.name if kind_of(cluster) == "instance_group" else f"{cluster.name}-{group.name}"
+
+
 def _vm_name(cluster: SimCluster, group: SimGroup, node: SimNode) -> str:
+    if kind_of(cluster) or cluster.traits.get("orchestrator"):
+        return str(node.traits.get("vm_name", f"{base_name(cluster, group)}-{node.serial:04d}"))
     tail = f"login-{node.index + 1:03d}" if group.role == "login" else f"{group.name}-{node.index}"
     return str(node.traits.get("vm_name", f"{cluster.name}-{tail}"))
 
@@ -113,7 +129,7 @@ def cluster_json(cluster: SimCluster) -> Json:
         "networkResources": {"net": {"network": network, "config": {"existingNetwork": network}}},
         "storageResources": {"data": {"bucket": bucket, "config": {"existingBucket": bucket}}},
         "computeResources": {group.name: _compute_resource(cluster, group) for group in nodesets},
-        "orchestrator": {"slurm": tidy(slurm)},
+        "orchestrator": None if cluster.traits.get("orchestrator") else {"slurm": tidy(slurm)},
     }
     return _merged(tidy(fields), cluster.traits.get("json"))
 
@@ -191,7 +207,7 @@ def slot_json(placed: Placed, now: datetime) -> Json:
     return _merged(tidy(fields), node.traits.get("slot"))
 
 
-def vm_json(placed: Placed) -> Json:
+def vm_json(placed: Placed, reservation: SimReservation | None = None) -> Json:
     cluster, group, node = placed
     zone = f"{COMPUTE}/{_zone_path(cluster)}"
     topology = {
@@ -200,6 +216,11 @@ def vm_json(placed: Placed) -> Json:
         "subblock": f"{cluster.serial:016x}{node.index // 18:016x}",
         "host": f"{int(node.instance_id or 0):032x}",
     }
+    status = {
+        "physicalHostTopology": topology,
+        "upcomingMaintenance": _fault(placed) or _maintenance(node),
+        "reservationConsumptionInfo": reservation and {"consumedReservation": _url_of(reservation)},
+    }
     fields = {
         "kind": "compute#instance",
         "id": node.instance_id,
@@ -207,23 +228,43 @@ def vm_json(placed: Placed) -> Json:
         "zone": zone,
         "status": _STATES.get(node.state, (node.state.upper(),))[0],
         "machineType": f"{zone}/machineTypes/{group.machine_type}",
-        "creationTimestamp": _compute_time(node.launched_at),
-        "lastStartTimestamp": _compute_time(node.launched_at),
-        "labels": node.labels,
-        "guestAccelerators": _accelerators(group, f"{zone}/acceleratorTypes/"),
+        "creationTimestamp": compute_time(node.launched_at),
+        "lastStartTimestamp": compute_time(node.launched_at),
+        "labels": _owner_labels(cluster, group) | node.labels,
+        "guestAccelerators": accelerators(group.machine_type, f"{zone}/acceleratorTypes/"),
         "networkInterfaces": [{"name": "nic0", "networkIP": node.private_ip}],
         "scheduling": {"provisioningModel": _PURCHASE[group.purchase_option][1]},
-        "resourceStatus": tidy({"physicalHostTopology": topology, "upcomingMaintenance": _maintenance(node)}),
+        "resourceStatus": tidy(status),
         "metadata": {"items": [{"key": "startup-script", "value": _SCRIPT}]},
     }
     return _merged(tidy(fields), node.traits.get("vm"))
 
 
-def _accelerators(group: SimGroup, prefix: str = "") -> list[Json]:
-    if group.machine_type not in ACCELERATORS:
+def _owner_labels(cluster: SimCluster, group: SimGroup) -> Json:
+    gke = {
+        "goog-gke-node": "",
+        "goog-k8s-cluster-name": cluster.name,
+        "goog-k8s-cluster-location": cluster.region,
+        "goog-k8s-node-pool-name": group.name,
+    }
+    slurm = {"slurm_cluster_name": cluster.name, "slurm_instance_role": group.role}
+    own: dict[str, Json] = {"gke": gke, "slurm": slurm}
+    kind = kind_of(cluster)
+    return cluster.labels | own.get(kind, {}) if kind else {}
+
+
+def accelerators(machine_type: str, prefix: str = "") -> list[Json]:
+    if machine_type not in ACCELERATORS:
         return []
-    name, count = ACCELERATORS[group.machine_type]
+    name, count = ACCELERATORS[machine_type]
     return [{"acceleratorType": prefix + name, "acceleratorCount": count}]
+
+
+def _fault(placed: Placed) -> Json | None:
+    """With no nodes API to tell of it, a fault shows as the repair that Google schedules."""
+    if placed.node.state != "failed" or not kind_of(placed.cluster):
+        return None
+    return {"type": "UNSCHEDULED", "maintenanceStatus": "PENDING", "maintenanceReasons": ["FAILURE_GPU_XID"]}
 
 
 def _maintenance(node: SimNode) -> Json | None:
@@ -234,13 +275,12 @@ def _maintenance(node: SimNode) -> Json | None:
             "type": "SCHEDULED",
             "maintenanceStatus": "ONGOING" if node.state == "maintenance" else "PENDING",
             "maintenanceReasons": ["PLANNED_UPDATE"],
-            "windowStartTime": node.maintenance_at and _compute_time(node.maintenance_at),
+            "windowStartTime": node.maintenance_at and compute_time(node.maintenance_at),
         }
     )
 
 
 def reservation_json(cluster: SimCluster, group: SimGroup) -> Json:
-    machine = tidy({"machineType": group.machine_type, "guestAccelerators": _accelerators(group)})
     fields = {
         "kind": "compute#reservation",
         "name": f"{cluster.name}-{group.name}",
@@ -249,7 +289,56 @@ def reservation_json(cluster: SimCluster, group: SimGroup) -> Json:
         "specificReservation": {
             "count": "256",
             "inUseCount": str(len(group.nodes)),
-            "instanceProperties": machine,
+            "instanceProperties": _reserved_machine(group.machine_type),
         },
     }
     return _merged(fields, group.traits.get("reservation"))
+
+
+def _reserved_machine(machine_type: str) -> Json:
+    return tidy({"machineType": machine_type, "guestAccelerators": accelerators(machine_type)})
+
+
+def zone_of(reservation: SimReservation) -> str:
+    return str(reservation.traits.get("zone", f"{reservation.region}-a"))
+
+
+def _url_of(reservation: SimReservation, collection: str = "reservations") -> str:
+    zone = f"projects/{reservation.account}/zones/{zone_of(reservation)}"
+    return f"{COMPUTE}/{zone}/{collection}/{reservation.name}"
+
+
+def held_reservation_json(reservation: SimReservation) -> Json:
+    fields = {
+        "kind": "compute#reservation",
+        "name": reservation.name,
+        "selfLink": _url_of(reservation),
+        "status": "READY",
+        "creationTimestamp": compute_time(reservation.starts_at),
+        "deleteAtTime": reservation.ends_at and compute_time(reservation.ends_at),
+        "specificReservation": {
+            "count": str(reservation.nodes),
+            "inUseCount": str(reservation.used),
+            "instanceProperties": _reserved_machine(reservation.machine_type),
+        },
+    }
+    return _merged(tidy(fields), reservation.traits.get("json"))
+
+
+def future_reservation_json(reservation: SimReservation, now: datetime) -> Json:
+    """It stays listed after it has made its reservation."""
+    window = {"startTime": reservation.starts_at, "endTime": reservation.ends_at}
+    made = {"procurementStatus": "FULFILLED", "autoCreatedReservations": [_url_of(reservation)]}
+    fields = {
+        "kind": "compute#futureReservation",
+        "name": f"{reservation.name}-request",
+        "selfLink": _url_of(reservation, "futureReservations") + "-request",
+        "reservationName": reservation.name,
+        "status": made if reservation.starts_at <= now else {"procurementStatus": "APPROVED"},
+        "timeWindow": {name: compute_time(time) for name, time in window.items() if time},
+        "specificSkuProperties": {
+            "totalCount": str(reservation.nodes),
+            "instanceProperties": _reserved_machine(reservation.machine_type),
+        },
+    }
+    return _merged(fields, reservation.traits.get("future_json"))

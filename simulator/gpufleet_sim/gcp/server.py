@@ -4,18 +4,19 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from functools import cache, partial
+from itertools import compress, cycle
 from typing import Any, TypeVar
 from zlib import crc32
 
-from gpufleet_sim.gcp import render
+from gpufleet_sim.gcp import pools, render
 from gpufleet_sim.gcp.mask import masked, parse_mask
 from gpufleet_sim.gcp.render import Json, Placed, tidy
 from gpufleet_sim.gcp.tokens import ACCESS_TOKEN, TokenService
 from gpufleet_sim.http import HttpServer, Interrupt, Reply, Request
 from gpufleet_sim.server import SimCloud
 from gpufleet_sim.weather import Refusal
-from gpufleet_sim.world import Habits, SimCluster, World
+from gpufleet_sim.world import Habits, SimCluster, SimReservation, World
 
 T = TypeVar("T")
 
@@ -23,6 +24,16 @@ ORGANIZATION = "100000000001"
 _USUAL = Habits("simulated-project", "us-central1", "a4-highgpu-8g", "{:d}", has_slots=True)
 _LOCATION = r"projects/([^/]+)/locations/([^/]+)"
 _ZONE = r"/compute/v1/projects/([^/]+)/zones/([^/]+)"
+_AGGREGATED = r"/compute/v1/projects/([^/]+)/aggregated"
+_REGIONS = (
+    "asia-southeast1",
+    "europe-west1",
+    "europe-west4",
+    "us-central1",
+    "us-east4",
+    "us-east5",
+    "us-west1",
+)
 _REFUSALS = {
     "denied": (403, "PERMISSION_DENIED", "forbidden", "The caller does not have permission"),
     "throttled": (429, "RESOURCE_EXHAUSTED", "rateLimitExceeded", "Quota exceeded"),
@@ -30,28 +41,49 @@ _REFUSALS = {
     "gone": (404, "NOT_FOUND", "notFound", "The resource was not found"),
     "unauthenticated": (401, "UNAUTHENTICATED", "authError", "Invalid authentication credentials"),
 }
-_COMPUTE_CALLS = ("ListInstances", "GetReservation", "GetMachineType")
+_COMPUTE_CALLS = (
+    *("ListInstances", "SurveyInstances", "ListInstanceGroups", "ListGroupMembers", "GetMachineType"),
+    *("GetReservation", "ListReservations", "ListFutureReservations"),
+)
 
 
 def project_number(project: str) -> str:
     return str(crc32(project.encode()))
 
 
-def _explained_refusal(message: str, reason: str, consumer: str | None) -> Reply:
+def _explained_refusal(
+    message: str, reason: str, consumer: str | None, api: str = "hypercomputecluster"
+) -> Reply:
     info = {
         "@type": "type.googleapis.com/google.rpc.ErrorInfo",
         "reason": reason,
-        "metadata": {"service": "hypercomputecluster.googleapis.com", "consumer": f"projects/{consumer}"},
+        "metadata": {"service": f"{api}.googleapis.com", "consumer": f"projects/{consumer}"},
     }
     error = {"code": 403, "message": message, "status": "PERMISSION_DENIED", "details": [info]}
     return Reply({"error": error}, 403)
+
+
+def _filtered(request: Request, vms: list[Any]) -> list[Any]:
+    """Of Compute Engine's filters, only a regular expression on the machine type is spoken here."""
+    if "filter" not in request.query:
+        return vms
+    match = re.fullmatch(r'machineType (eq|ne) "(.+)"', request.query["filter"])
+    if not match:
+        raise Interrupt(Reply({"error": {"code": 400, "message": "Invalid list filter expression."}}, 400))
+    matches = cache(lambda url: bool(re.fullmatch(match[2], url)) == (match[1] == "eq"))
+    urls = (vm["machineType"] if isinstance(vm, dict) else f"machineTypes/{vm[1].machine_type}" for vm in vms)
+    return list(compress(vms, map(matches, urls)))
 
 
 class GcpServer(HttpServer, SimCloud):
     cloud = "gcp"
     habits = _USUAL
     list_call = "ListClusters"
-    members_call = "ListInstances"
+    members_call = machines_call = "ListInstances"
+    machine_kinds = render.MACHINE_KINDS
+    pool_kind = "instance_group"
+    sizes_call = "ListInstanceGroups"
+    reservations_call = "ListReservations"
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -60,7 +92,11 @@ class GcpServer(HttpServer, SimCloud):
         self.parents: dict[str, str] = {}
         """The parent of `folders/N`, or of a project id. The world's projects default to the organisation."""
         self.disabled: dict[str, str] = {}
-        """Projects that answer "API disabled", each with the project that the error blames."""
+        """Projects in which Cluster Director's API is off, each with the project that the error blames."""
+        self.compute_disabled: dict[str, str] = {}
+        """The same for Compute Engine's."""
+        self.unreachable: set[str] = set()
+        """Zones that a listing of the whole project leaves out, and says so."""
         self.closed_quota_projects: set[str] = set()
         """Those in which the caller lacks `serviceusage.services.use`."""
         self.other_vms: dict[str, list[Json]] = {}
@@ -73,9 +109,16 @@ class GcpServer(HttpServer, SimCloud):
         self._zones = cycle("abc")
         self._placing = threading.Lock()
         self._routes: list[tuple[str, Callable[..., Json]]] = [
+            (r"/v1/projects/([^/]+)/locations/-/clusters", self._list_gke_clusters),
             (rf"/v1/{_LOCATION}/clusters", self._list_clusters),
             (rf"/v1beta/{_LOCATION}/clusters/([^/]+)/nodes", self._list_nodes),
+            (rf"/v1beta/{_LOCATION}/clusters", self._list_beta_clusters),
             (rf"{_ZONE}/instances", self._list_instances),
+            (rf"{_AGGREGATED}/instances", self._survey_instances),
+            (rf"{_AGGREGATED}/instanceGroupManagers", self._list_instance_groups),
+            (r"/compute/v1/(projects/([^/]+)/.+)/listManagedInstances", self._list_group_members),
+            (rf"{_AGGREGATED}/reservations", self._list_reservations),
+            (rf"{_AGGREGATED}/futureReservations", self._list_future_reservations),
             (rf"/v1/{_LOCATION}/operations", self._list_operations),
             (rf"{_ZONE}/reservations/[^/]+", self._get_reservation),
             (rf"{_ZONE}/machineTypes/([^/]+)", self._get_machine_type),
@@ -96,7 +139,7 @@ class GcpServer(HttpServer, SimCloud):
         return ACCESS_TOKEN
 
     def answer(self, request: Request) -> Reply:
-        if request.method == "POST":
+        if (request.method == "POST") != request.path.endswith("/listManagedInstances"):
             return self._token(request)
         for pattern, handler in self._routes:
             if match := re.fullmatch(pattern, request.path):
@@ -135,14 +178,40 @@ class GcpServer(HttpServer, SimCloud):
             raise Interrupt(_explained_refusal(message, "USER_PROJECT_DENIED", quota_project))
         if call in self.replies:
             raise Interrupt(self.replies[call])
-        if project in self.disabled:
-            number = project_number(self.disabled[project])
-            raise Interrupt(_explained_refusal("The API is disabled.", "SERVICE_DISABLED", number))
+        is_compute = call in _COMPUTE_CALLS
+        if blamed := (self.compute_disabled if is_compute else self.disabled).get(project):
+            api, number = "compute" if is_compute else "hypercomputecluster", project_number(blamed)
+            raise Interrupt(_explained_refusal("The API is disabled.", "SERVICE_DISABLED", number, api))
 
     def _page(self, request: Request, key: str, items: Sequence[T], to_json: Callable[[T], Json]) -> Json:
         size = min(500, int(request.query.get("maxResults") or request.query.get("pageSize") or 500))
         page, token = self.weather.page(items, request.query.get("pageToken"), size)
         return tidy({key: [to_json(item) for item in page], "nextPageToken": token})
+
+    def _aggregated(
+        self, request: Request, key: str, items: Sequence[tuple[str, T]], to_json: Callable[[T], Json]
+    ) -> Json:
+        """`items` come with their places. Every page names every zone, if only to say that it has nothing."""
+        down = sorted(f"zones/{zone}" for zone in self.unreachable)
+        reached = [(place, item) for place, item in items if place not in down]
+        page = self._page(request, key, reached, lambda each: {each[0]: to_json(each[1])})
+        places: Json = {
+            f"zones/{zone}": {"warning": {"code": "NO_RESULTS_ON_PAGE"}} for zone in self._zone_names()
+        }
+        places |= {place: {"warning": {"code": "UNREACHABLE"}} for place in down}
+        for entry in page.pop(key, ()):
+            [(place, item)] = entry.items()
+            places[place] = {key: [*places.get(place, {}).get(key, ()), item]}
+        return page | tidy({"items": places, "unreachables": down})
+
+    def _zone_names(self) -> list[str]:
+        clusters = self._clusters()
+        regions = {*_REGIONS, *(str(each.region) for each in clusters)}
+        usual = {f"{region}-{letter}" for region in regions for letter in "abc"}
+        return sorted(usual | {cluster.traits["zone"] for cluster in clusters} | self.other_vms.keys())
+
+    def _directed(self, project: str, region: str) -> list[SimCluster]:
+        return [cluster for cluster in self._clusters(project, region) if not render.kind_of(cluster)]
 
     def _clusters(self, project: str | None = None, place: str | None = None) -> list[SimCluster]:
         """Those in a region or zone. A cluster with no `zone` trait gets its region's zones in turn."""
@@ -155,15 +224,19 @@ class GcpServer(HttpServer, SimCloud):
 
     def _list_clusters(self, request: Request, project: str, region: str) -> Json:
         self._enter("ListClusters", request, project)
-        return self._page(request, "clusters", self._clusters(project, region), render.cluster_json)
+        return self._page(request, "clusters", self._directed(project, region), render.cluster_json)
+
+    def _list_beta_clusters(self, request: Request, project: str, region: str) -> Json:
+        self._enter("ListOrchestrators", request, project)
+        return self._page(request, "clusters", self._directed(project, region), pools.beta_cluster_json)
 
     def _list_operations(self, request: Request, project: str, region: str) -> Json:
         self._enter("ListOperations", request, project)
-        return self._page(request, "operations", self._clusters(project, region), render.operation_json)
+        return self._page(request, "operations", self._directed(project, region), render.operation_json)
 
     def _list_nodes(self, request: Request, project: str, region: str, name: str) -> Json:
         self._enter("ListNodes", request, project, name)
-        cluster = next((c for c in self._clusters(project, region) if c.name == name), None)
+        cluster = next((c for c in self._directed(project, region) if c.name == name), None)
         if cluster is None:
             raise Interrupt(self.refusal("gone", "ListNodes"))
         slots = [(cluster, g, node) for g in cluster.groups if g.role != "login" for node in g.nodes]
@@ -175,16 +248,72 @@ class GcpServer(HttpServer, SimCloud):
         # The listing is the zone's, so a fault aimed at one cluster hits all that share its zone.
         faulty = {fault.cluster for fault in self.weather.faults}
         aimed_at = next((c.name for c in self._clusters(project, zone) if c.name in faulty), None)
-        self._enter("ListInstances", request, cluster=aimed_at)
-        clusters = self._clusters(project, zone)
-        vms: list[Any] = [
-            (c, g, node) for c in clusters for g in c.groups for node in g.nodes if node.instance_id
+        self._enter("ListInstances", request, project, aimed_at)
+        vms = _filtered(request, self._vms(self._clusters(project, zone), zone))
+        return {"kind": "compute#instanceList"} | self._page(request, "items", vms, self._vm_json)
+
+    def _survey_instances(self, request: Request, project: str) -> Json:
+        self._enter("SurveyInstances", request, project)
+        clusters = self._clusters(project)
+        zones = sorted({cluster.traits["zone"] for cluster in clusters} | self.other_vms.keys())
+        vms = [
+            (f"zones/{zone}", vm)
+            for zone in zones
+            for vm in _filtered(request, self._vms([c for c in clusters if c.traits["zone"] == zone], zone))
         ]
-        vms += self.other_vms.get(zone, ())
-        page = self._page(
-            request, "items", vms, lambda vm: vm if isinstance(vm, dict) else render.vm_json(Placed(*vm))
-        )
-        return {"kind": "compute#instanceList"} | page
+        return self._aggregated(request, "instances", vms, self._vm_json)
+
+    def _vms(self, clusters: list[SimCluster], zone: str) -> list[Any]:
+        vms = [(c, g, node) for c in clusters for g in c.groups for node in g.nodes if node.instance_id]
+        return [*vms, *self.other_vms.get(zone, ())]
+
+    def _vm_json(self, vm: Any) -> Json:
+        if isinstance(vm, dict):
+            return vm
+        used = (each for each in self.world.reservations if vm[1] in each.users)
+        return render.vm_json(Placed(*vm), next(used, None))
+
+    def _managed_groups(self, project: str) -> list[pools.ManagedGroup]:
+        return [each for cluster in self._clusters(project) for each in pools.managed_groups(cluster)]
+
+    def _list_instance_groups(self, request: Request, project: str) -> Json:
+        self._enter("ListInstanceGroups", request, project)
+        groups = [(each.place, each) for each in self._managed_groups(project)]
+        return self._aggregated(request, "instanceGroupManagers", groups, pools.manager_json)
+
+    def _list_group_members(self, request: Request, path: str, project: str) -> Json:
+        self._enter("ListGroupMembers", request, project)
+        for each in self._managed_groups(project):
+            if each.path == path:
+                return self._page(request, "managedInstances", each.members, pools.member_json)
+        raise Interrupt(self.refusal("gone", "ListGroupMembers"))
+
+    def _list_gke_clusters(self, request: Request, project: str) -> Json:
+        self._enter("ListGkeClusters", request)
+        clusters = [c for c in self._clusters(project) if render.kind_of(c) == "gke"]
+        reached = [pools.gke_json(c) for c in clusters if c.traits["zone"] not in self.unreachable]
+        return tidy({"clusters": reached, "missingZones": sorted(self.unreachable)})
+
+    def _reservations(self, project: str) -> list[tuple[str, SimReservation]]:
+        """Google deletes one when it ends."""
+        return [
+            (f"zones/{render.zone_of(each)}", each)
+            for each in self.world.reservations
+            if each.cloud == "gcp" and project in (each.account, each.traits.get("shared_with"))
+            if not (each.ends_at and each.ends_at <= self.world.now)
+        ]
+
+    def _list_reservations(self, request: Request, project: str) -> Json:
+        self._enter("ListReservations", request, project)
+        begun = [
+            (zone, each) for zone, each in self._reservations(project) if each.starts_at <= self.world.now
+        ]
+        return self._aggregated(request, "reservations", begun, render.held_reservation_json)
+
+    def _list_future_reservations(self, request: Request, project: str) -> Json:
+        self._enter("ListFutureReservations", request, project)
+        to_json = partial(render.future_reservation_json, now=self.world.now)
+        return self._aggregated(request, "futureReservations", self._reservations(project), to_json)
 
     def _get_reservation(self, request: Request, project: str, zone: str) -> Json:
         self._enter("GetReservation", request)
@@ -203,7 +332,8 @@ class GcpServer(HttpServer, SimCloud):
 
     def _list_locations(self, request: Request, project: str) -> Json:
         self._enter("ListLocations", request, project)
-        regions = sorted({str(_USUAL.region), *(str(cluster.region) for cluster in self._clusters())})
+        in_use = (str(cluster.region) for cluster in self._clusters() if not render.kind_of(cluster))
+        regions = sorted({str(_USUAL.region), *in_use})
         locations = [{"name": f"projects/{project}/locations/{name}", "locationId": name} for name in regions]
         return self._page(request, "locations", locations, dict)
 

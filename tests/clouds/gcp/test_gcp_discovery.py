@@ -41,24 +41,57 @@ def test_without_regions_a_projects_locations_are_discovered(google, discover):
     assert discover(projects="research", regions=None) == ["research/europe-west12", "research/us-east5"]
 
 
-def test_a_discovered_project_with_the_api_disabled_is_left_out(google, discover):
-    google.disabled["research"] = "research"
+def test_only_regions_in_use_become_scopes_and_need_no_cluster_director(world, google, discover):
+    google.disabled = {project: project for project in ("research", "deep-sandbox")}
+    place = {"account": "research", "kind": "unclustered"}
+    world.add_cluster("gcp", "gpu", 1, region="us-east5", **place)
+    world.add_cluster("gcp", "cpu", 1, region="us-west1", machine_type="n1-standard-4", **place)
+    world.add_reservation("gcp", "idle", 1, account="research", region="europe-west4")
+    assert discover(folders="1", regions=None) == ["research/europe-west4", "research/us-east5"]
+    assert google.weather.calls.total() == 2 * 2 + 2 * 4
+    assert discover(projects="deep-sandbox", regions=None) == ["deep-sandbox/us-central1"]
+    google.unreachable = {"us-east4-a"}
+    assert "deep-sandbox/us-east4" in discover(folders="1", regions=None)
+
+
+def test_a_region_that_has_been_emptied_stays_a_scope(harness_for, world):
+    world.add_cluster("gcp", "gpu", 1, region="us-east5", kind="unclustered")
+    harness = harness_for("gcp")
+    harness.configure({"regions": None})
+    harness.events()
+    world.clusters.clear()
+    for _ in range(3):
+        harness.events(minutes=61)
+    assert harness.fleet.nodes() == []
+
+
+def test_check_names_a_refusal_that_discovery_goes_on_without(harness_for):
+    harness = harness_for("gcp")
+    harness.configure({"regions": None})
+    harness.weather.inject("denied", "ListLocations")
+    assert harness.names() == ["sync.baseline"]
+    [finding] = [each for each in harness.fleet.check() if each.result == "failed"]
+    assert (finding.call, finding.fatal) == ("ListLocations", False)
+
+
+def test_a_discovered_project_with_compute_engine_off_is_left_out(google, discover):
+    google.compute_disabled["research"] = "research"
     assert discover(folders="1") == ["deep-sandbox/us-central1"]
 
 
-def test_a_named_project_with_the_api_disabled_is_an_error(google, discover):
-    google.disabled["research"] = "research"
+def test_a_named_project_with_compute_engine_off_is_an_error(google, discover):
+    google.compute_disabled["research"] = "research"
     with pytest.raises(Denied, match="Enable"):
         discover(projects="research", regions=None)
 
 
 def test_an_api_disabled_in_the_callers_own_project_fails_discovery(google, discover):
-    google.disabled = {"research": "caller", "deep-sandbox": "caller"}
+    google.compute_disabled = {"research": "caller", "deep-sandbox": "caller"}
     with pytest.raises(Denied, match="Enable"):
         discover(folders="1")
 
 
-@pytest.mark.parametrize(("call", "found"), [("ListProjects", 1), ("ListFolders", 2), ("ListLocations", 1)])
+@pytest.mark.parametrize(("call", "found"), [("ListProjects", 1), ("ListFolders", 2), ("SurveyInstances", 1)])
 def test_a_partial_discovery_is_an_error(google, discover, call, found):
     google.weather.inject("denied", call, skip=1, times=1)
     with pytest.raises(PartlyDiscovered, match=rf"{call}: denied.*Grant `\w+\.\w+\.list`") as raised:

@@ -43,10 +43,10 @@ def test_an_object_with_no_list_is_an_empty_listing(google, watcher, train, body
 def test_compute_engines_403_for_rate_limits_is_retried_and_its_denial_is_not(google, watcher, train):
     google.weather.inject("throttled", "ListInstances", times=1)
     assert len(watcher.read().nodes) == 3
-    google.weather.inject("denied", "ListInstances")
+    assert google.weather.calls["ListInstances"] == 3  # A cluster's zone is listed in two parts.
+    google.weather.inject("denied", "ListInstances", times=1)
     with pytest.raises(Denied, match=r"Grant `compute\.instances\.list`"):
         watcher.read()
-    assert google.weather.calls["ListInstances"] == 3
 
 
 def test_a_disabled_api_is_an_error_that_says_where_to_enable_it(google, watcher, train):

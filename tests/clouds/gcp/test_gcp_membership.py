@@ -139,7 +139,9 @@ def test_a_nodeset_named_login_stays_apart_from_the_login_nodes(world, watcher, 
     assert (groups["train-login-0"], groups["train-login-001"]) == ("login", "login-nodes")
 
 
-def test_a_cluster_that_does_not_use_slurm_has_unknown_nodes_rather_than_none(google, watcher, train):
+def test_a_cluster_that_has_no_slurm_and_no_description_has_unknown_nodes_rather_than_none(
+    google, watcher, train
+):
     train.traits["json"] = {"orchestrator": {"slurm": None, "computeEngine": {}}}
     google.weather.inject("denied", "ListNodes")
     read = watcher.read()
@@ -172,4 +174,5 @@ def test_clusters_in_one_zone_share_one_listing_and_an_empty_scope_costs_one_cal
     for name in ("a", "b", "c"):
         world.add_cluster("gcp", name, 200, zone="us-central1-a")
     assert [len(read.nodes) for read in watcher.read_all()] == [200] * 3
-    assert google.weather.calls == {"ListClusters": 2, "ListNodes": 3, "ListInstances": 2}
+    # Two pages of GPU machines, and one of CPU machines.
+    assert google.weather.calls == {"ListClusters": 2, "ListNodes": 3, "ListInstances": 2 + 1}

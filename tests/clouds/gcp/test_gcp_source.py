@@ -63,7 +63,16 @@ def test_lambda_needs_a_secret_or_federation():
     assert source(workload_identity_provider=PROVIDER).deploy_problems() == []
 
 
-@pytest.mark.parametrize("keys", [{"regions": "us-east5"}, {}, {"folders": "1"}, {"organizations": "2"}])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"regions": "us-east5"},
+        {},
+        {"folders": "1"},
+        {"organizations": "2"},
+        {"regions": "us-east5", "kinds": "gke"},
+    ],
+)
 def test_the_policy_grants_exactly_the_calls_of_the_source(keys):
     script = CLOUD.policy([source(**keys)])
     assert [call for call in CLOUD.operations if call.grant in script] == list(

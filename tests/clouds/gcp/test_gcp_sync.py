@@ -58,7 +58,7 @@ def test_disabling_the_api_in_a_discovered_project_deletes_nothing(harness, worl
     world.add_cluster("gcp", "far", 2, account="second-project")
     harness.configure({"projects": None, "organizations": [ORGANIZATION]})
     assert harness.names() == ["sync.baseline"] * 2
-    harness.server.disabled["second-project"] = "second-project"
+    harness.server.disabled = harness.server.compute_disabled = {"second-project": "second-project"}
     results = [result for minutes in (5, 24 * 60, 5) for result in harness.sync_all(minutes)]
     assert not [event.name for result in results for event in result.events if "removed" in event.name]
     assert [node.stale for node in harness.fleet.nodes(cluster="far")] == [True, True]

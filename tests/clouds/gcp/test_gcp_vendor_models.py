@@ -2,15 +2,19 @@
 
 import json
 import re
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from itertools import count
+from string import ascii_lowercase
 from urllib.request import Request, urlopen
 
 import pytest
 
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.clouds.gcp import api as calls
+from gpufleet.clouds.gcp import permissions as may
 from gpufleet.clouds.gcp.api import _VM_FIELDS
 from gpufleet_sim.gcp.mask import parse_mask
 from gpufleet_sim.gcp.server import ORGANIZATION
@@ -18,8 +22,10 @@ from gpufleet_sim.http import Reply
 from gpufleet_sim.world import CANARY
 
 DIRECTOR, COMPUTE, RESOURCES = "hypercomputecluster.v1", "compute.v1", "cloudresourcemanager.v3"
+GKE = "container.v1"
 PROJECT = "projects/simulated-project"
 ZONE = f"/compute/v1/{PROJECT}/zones/us-central1-a"
+AGGREGATED = f"/compute/v1/{PROJECT}/aggregated"
 TYPES = {"object": dict, "array": list, "string": str, "boolean": bool, "integer": int, "any": object}
 
 
@@ -51,7 +57,10 @@ def check(api, schema, value):
 
 
 def get(google, path):
-    request = Request(google.endpoint + path, headers={"Authorization": f"Bearer {google.secret()}"})
+    method = "POST" if "listManagedInstances" in path else "GET"
+    request = Request(
+        google.endpoint + path, headers={"Authorization": f"Bearer {google.secret()}"}, method=method
+    )
     with urlopen(request) as reply:
         return json.load(reply)
 
@@ -83,15 +92,102 @@ def test_the_simulators_replies_fit_googles_schemas(world, google, train):
     check(DIRECTOR, {"$ref": "OperationMetadata"}, operation["metadata"])
 
 
-def test_the_fields_mask_names_only_real_fields_and_keeps_metadata_at_google(google, train):
+@pytest.fixture
+def machines(world, google, train):
+    for kind in google.machine_kinds:
+        cluster = world.add_cluster(
+            "gcp", kind.replace("_", ""), 6, kind=kind, autoscaled=True, zone="us-central1-a"
+        )
+        cluster.labels, cluster.groups[0].traits["upgrading"] = {"a": "b"}, True
+        for node, state in zip(
+            cluster.nodes, ("provisioning", "maintenance", "failed", "stopped", "terminating"), strict=False
+        ):
+            node.state = state
+    world.add_reservation("gcp", "now", 8, used_by=cluster, ends_at=world.now + timedelta(days=9))
+    world.add_reservation("gcp", "later", 8, starts_at=world.now + timedelta(days=1))
+    google.unreachable.add("us-east5-a")
+
+
+def aggregated(operation, schema):
+    key, fields = calls._AGGREGATED[operation]
+    return (
+        COMPUTE,
+        schema,
+        f"{AGGREGATED}/{key}",
+        f"unreachables,items/*/warning/code,items/*/{key}({fields})",
+    )
+
+
+@pytest.mark.parametrize(
+    ("api", "schema", "path", "fields"),
+    [
+        (COMPUTE, "InstanceList", f"{ZONE}/instances", _VM_FIELDS),
+        aggregated(may.SURVEY_INSTANCES, "InstanceAggregatedList"),
+        aggregated(may.LIST_INSTANCE_GROUPS, "InstanceGroupManagerAggregatedList"),
+        aggregated(may.LIST_RESERVATIONS, "ReservationAggregatedList"),
+        aggregated(may.LIST_FUTURE_RESERVATIONS, "FutureReservationsAggregatedListResponse"),
+        (
+            COMPUTE,
+            "InstanceGroupManagersListManagedInstancesResponse",
+            f"{ZONE}/instanceGroupManagers/instancegroup/listManagedInstances",
+            calls._MEMBER_FIELDS,
+        ),
+        (GKE, "ListClustersResponse", f"/v1/{PROJECT}/locations/-/clusters", calls._GKE_FIELDS),
+    ],
+    ids=lambda value: value.rpartition("/")[2][:24],
+)
+def test_a_listing_fits_its_schema_and_its_mask_keeps_secrets_at_google(
+    google, machines, api, schema, path, fields
+):
     def walk(schema, mask):
         for name, inner in mask.items():
-            field = resolved(COMPUTE, schema)["properties"][name]
+            parent = resolved(api, schema)
+            field = parent["additionalProperties"] if name == "*" else parent["properties"][name]
             walk(field.get("items", field), inner)
 
-    walk({"$ref": "InstanceList"}, parse_mask(_VM_FIELDS))
-    assert CANARY in str(get(google, f"{ZONE}/instances"))
-    assert CANARY not in str(get(google, f"{ZONE}/instances?fields={_VM_FIELDS}"))
+    walk({"$ref": schema}, parse_mask(fields))
+    whole, cut = get(google, path), get(google, f"{path}?fields={fields}")
+    check(api, {"$ref": schema}, whole)
+    assert (CANARY in str(whole)) == ("Reservation" not in schema)
+    assert "'name'" in str(cut) and CANARY not in str(cut)
+
+
+def test_the_catalogue_knows_every_gpu_in_googles_models():
+    names = set(
+        schemas("aiplatform.v1")["GoogleCloudAiplatformV1MachineSpec"]["properties"]["acceleratorType"][
+            "enum"
+        ]
+    )
+    names |= {
+        re.sub(r"NVIDIA_([KPTV]\d|A100$)", r"NVIDIA_TESLA_\1", metric.removesuffix("_GPUS")).replace(
+            "H100", "H100_80GB"
+        )
+        for metric in schemas(COMPUTE)["Quota"]["properties"]["metric"]["enum"]
+        if re.fullmatch(r"NVIDIA_\w+_GPUS", metric)
+    }
+    devices = [name.lower().replace("_", "-") for name in names if name.startswith("NVIDIA")]
+    gpus = Catalogue("gcp").gpus
+    assert len(devices) > 15
+    assert [device for device in devices if not all(gpus("n1-standard-8", 1, device).values())] == []
+    assert [gpus(f"g4-standard-{cpus}", 1)["gpu_count"] for cpus in (6, 12, 24, 48)] == [
+        1 / 8,
+        1 / 4,
+        1 / 2,
+        1,
+    ]
+
+
+def test_the_filter_leaves_out_no_type_that_may_have_a_gpu():
+    gpus, is_left_out = Catalogue("gcp").gpus, re.compile(calls._CPU_TYPES.strip('"')).fullmatch
+    families = [
+        f"{letter}{number}{tail}"
+        for letter in ascii_lowercase
+        for number in range(1, 10)
+        for tail in ("", "d", "x")
+    ]
+    for machine_type in (f"{family}-standard-8" for family in (*families, "ct6e", "tpu7x", "custom")):
+        is_cpu = gpus(machine_type)["gpu_count"] == 0
+        assert bool(is_left_out(f"zones/us-central1-a/machineTypes/{machine_type}")) == is_cpu, machine_type
 
 
 def filled(schema, serials, path=""):

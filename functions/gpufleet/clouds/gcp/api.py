@@ -1,117 +1,78 @@
-"""Google's REST calls, and the sorting of their errors."""
+"""Google's REST calls. Each has an allow-list of fields, so that metadata and keys never leave Google."""
 
-import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
-from urllib.parse import quote, urlencode, urlsplit
+from typing import NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
 
 from gpufleet.adapter.caller import Caller, Operation
-from gpufleet.clouds.gcp import gcloud
 from gpufleet.clouds.gcp import permissions as may
-from gpufleet.clouds.gcp.auth import Tokens
-from gpufleet.clouds.gcp.normalize import Json
+from gpufleet.clouds.gcp.normalize import Json, last, region_of, relative
 from gpufleet.clouds.gcp.normalize.nodes import Slot, Vm, to_slot, to_vm
-from gpufleet.clouds.gcp.source import GcpSource, region_hint
+from gpufleet.clouds.gcp.source import region_hint
+from gpufleet.clouds.gcp.transport import NotFound, Transport
 from gpufleet.model.scope import Scope
-from gpufleet.support.failures import (
-    BadCredentials,
-    CloudError,
-    Denied,
-    Malformed,
-    Throttled,
-    Unavailable,
-    error_for_status,
-)
-from gpufleet.support.http import Http, Response
+from gpufleet.support.failures import CloudError, Denied, Malformed, Unavailable
 from gpufleet.support.redaction import shown
 
 T = TypeVar("T")
 
 _DIRECTOR = "https://hypercomputecluster.googleapis.com"
 _COMPUTE = "https://compute.googleapis.com/compute/v1"
+_GKE = "https://container.googleapis.com/v1"
 _RESOURCES = "https://cloudresourcemanager.googleapis.com/v3"
-_GOOGLE_URL = re.compile(r"https://([a-z0-9.-]+\.googleapis|accounts\.google)\.com/")
 
-# An allow-list, so that instance metadata never leaves Google. `warning` is how a partial page shows.
 _VM_FIELDS = (
     "nextPageToken,warning,items(id,name,hostname,status,statusMessage,machineType,creationTimestamp,labels,"
     "lastStartTimestamp,lastStopTimestamp,"
     "guestAccelerators,networkInterfaces/networkIP,scheduling(provisioningModel,preemptible),"
     "resourceStatus(physicalHostTopology,upcomingMaintenance,scheduling,reservationConsumptionInfo))"
 )
-_ENVELOPE = {"nextPageToken", "unreachable", "warning", "kind", "id", "selfLink"}
-_INCOMPLETE = ("UNREACHABLE", "PARTIAL_SUCCESS")
-_RATE_LIMITED = {"rateLimitExceeded", "userRateLimitExceeded", "RATE_LIMIT_EXCEEDED"}
-_DISABLED = {"SERVICE_DISABLED", "accessNotConfigured"}
-# These refusals are not for want of a grant on the project that is read.
-_ADVICE = {
-    "USER_PROJECT_DENIED": "Grant `serviceusage.services.use` on the credentials' quota project, "
-    "or choose another with `gcloud auth application-default set-quota-project`.",
-    "SECURITY_POLICY_VIOLATED": "Let this identity through the project's service perimeter.",
-    "BILLING_DISABLED": "Enable billing for the project.",
-    "CONSUMER_SUSPENDED": "Have the suspended project reinstated.",
-    "ACCESS_TOKEN_SCOPE_INSUFFICIENT": "Give the VM or the token the `cloud-platform` access scope.",
+_MEMBER_FIELDS = "nextPageToken,managedInstances(name,instance,instanceStatus,currentAction)"
+_GKE_FIELDS = (
+    "missingZones,clusters(name,location,status,statusMessage,createTime,resourceLabels,nodePools(name,status,"
+    "locations,instanceGroupUrls,autoscaling,queuedProvisioning,config(machineType,accelerators)))"
+)
+# The collections that are listed for a whole project, and the fields of their items.
+_AGGREGATED = {
+    may.SURVEY_INSTANCES: ("instances", "id,name,machineType,guestAccelerators"),
+    may.LIST_INSTANCE_GROUPS: (
+        "instanceGroupManagers",
+        "name,selfLink,creationTimestamp,baseInstanceName,targetSize,updatePolicy/type,"
+        "status(autoscaler,versionTarget)",
+    ),
+    may.LIST_RESERVATIONS: (
+        "reservations",
+        "name,selfLink,status,creationTimestamp,deleteAtTime,specificReservation",
+    ),
+    may.LIST_FUTURE_RESERVATIONS: (
+        "futureReservations",
+        "name,selfLink,reservationName,timeWindow,specificSkuProperties,"
+        "status(procurementStatus,autoCreatedReservations)",
+    ),
 }
+# The families that take no accelerator, as in machine_types.toml. Google matches a name or a URL whole.
+_CPU_TYPES = '"(.*/)?([cehmtxz][0-9]|n[2-9]|f1-|g1-)[^/]*"'
+_ENVELOPE = {
+    "nextPageToken",
+    "unreachable",
+    "unreachables",
+    "missingZones",
+    "warning",
+    "kind",
+    "id",
+    "selfLink",
+}
+_INCOMPLETE = ("UNREACHABLE", "PARTIAL_SUCCESS")
 
 
-class NotFound(Denied):
-    """Never `Gone`: Google answers 404 for a project or an API that the caller may not see, too."""
+class Place(NamedTuple):
+    """What one page of a project's listing says of a zone or region."""
 
-    default_advice = "Check the project and the region."
-
-
-class ApiDisabled(Denied):
-    consumer: str | None = None
-    """The project in which it is disabled, which may be the caller's rather than the one being read."""
-
-
-class Transport:
-    """One source's connections and token. With an `endpoint`, no other host is ever contacted."""
-
-    def __init__(self, source: GcpSource, secret: str | None) -> None:
-        self._endpoint = source.endpoint
-        bundle = gcloud.setting("core", "custom_ca_certs_file")
-        self._http = Http(("gcloud's core/custom_ca_certs_file", bundle) if bundle else None)
-        self._tokens = Tokens(source, secret, self._exchange)
-
-    def get(self, url: str, caller: Caller) -> Json:
-        """The JSON object of a successful reply, else the error that the reply stands for."""
-        send = partial(self._http.send, "GET", self._routed(url))
-        headers = self._tokens.headers(caller)
-        response = send(headers=headers, timeout=caller.timeout)
-        if response.status == 401:
-            self._tokens.drop(headers)
-            if (fresh := self._tokens.headers(caller)) != headers:
-                response = send(headers=fresh, timeout=caller.timeout)
-        if response.status != 200:
-            raise _error_of(response)
-        body = _json_object(response)
-        if body is None:
-            raise Malformed("the reply is not a JSON object" if response.data else "the reply is empty")
-        return body
-
-    def _exchange(
-        self, seconds: float, url: str, method: str = "GET", body: Any = None, headers: Any = None, **_: Any
-    ) -> Response:
-        """google-auth's transport. It raises, so that google-auth neither retries nor quotes a body."""
-        # Any other URL comes from a credentials file, and may be or hold a secret.
-        peer = None if _GOOGLE_URL.match(url) else "a URL in the credentials"
-        response = self._http.send(
-            method, self._routed(url), timeout=seconds, headers=headers, body=body, peer=peer
-        )
-        if response.status == 200:
-            return response
-        error = error_for_status(response.status, f"HTTP {response.status}") if peer else _error_of(response)
-        if isinstance(error, Throttled | Unavailable):
-            raise error
-        raise BadCredentials(f"{peer or 'Google'} refused the credentials: {error.cause}")
-
-    def _routed(self, url: str) -> str:
-        return (
-            self._endpoint + urlsplit(url)._replace(scheme="", netloc="").geturl() if self._endpoint else url
-        )
+    name: str
+    items: list[Json]
+    is_reached: bool = True
 
 
 def _path(*segments: str | None) -> str:
@@ -133,9 +94,12 @@ class Api:
         try:
             return self._list(may.LIST_CLUSTERS, url, "clusters", dict, pageSize="1000")
         except (Denied, Malformed) as error:
-            if hint := region_hint(str(scope.region)):
-                error.advice = f"The region may be mistyped; {hint} Otherwise: {error.advice}"
-            raise
+            raise _with_region_hint(error, scope) from None
+
+    def orchestrators(self, scope: Scope) -> list[Json]:
+        url, fields = f"{_DIRECTOR}/v1beta/{_location(scope)}/clusters", "name,orchestrator/computeEngine"
+        fields = f"nextPageToken,unreachable,clusters({fields})"
+        return self._list(may.LIST_ORCHESTRATORS, url, "clusters", dict, pageSize="1000", fields=fields)
 
     def operations(self, scope: Scope) -> list[Json]:
         url = f"{_DIRECTOR}/v1/{_location(scope)}/operations"
@@ -147,12 +111,55 @@ class Api:
         url = f"{_DIRECTOR}/v1beta/{_location(scope)}/{_path('clusters', cluster)}/nodes"
         return self._list(may.LIST_NODES, url, "nodes", to_slot, pageSize="1000")
 
-    def instances(self, project: str, zone: str) -> list[Vm]:
-        """Not filtered by Google: filtered listings have a small quota of their own."""
+    def instances(self, project: str, zone: str, cpu: bool) -> list[Vm]:
+        """Either the zone's VMs of families that take no accelerator, or all the others."""
         url = f"{_COMPUTE}/{_path('projects', project, 'zones', zone)}/instances"
+        query = {"maxResults": "500", "fields": _VM_FIELDS, "filter": _machine_filter(cpu)}
+        return self._list(may.LIST_INSTANCES, url, "items", partial(to_vm, zone), **query)
+
+    def zones(self, scope: Scope) -> set[str]:
+        """The region's zones that may hold VMs, from one page of the project's, which names every zone.
+
+        It is not filtered, since Google has a quota on what filters leave out.
+        """
+
+        def request() -> set[str]:
+            places, more = self._places(may.SURVEY_INSTANCES, scope.account, {}, None)
+            own = _reached_in(scope, places)
+            if not own and (more or not all(place.items for place in places)):
+                raise _with_region_hint(NotFound(f"Compute Engine has no zone in {scope.region}"), scope)
+            return {place.name for place in own if place.items or more}
+
+        return self.caller.call(may.SURVEY_INSTANCES, request)
+
+    def in_project(self, operation: Operation, project: str) -> list[Place]:
+        """Some places may not have been reached. VMs of families with no accelerator are left out."""
+        query = {"filter": _machine_filter(cpu=False)} if operation is may.SURVEY_INSTANCES else {}
+        return self.caller.pages(operation, partial(self._places, operation, project, query))
+
+    def in_region(self, operation: Operation, scope: Scope) -> list[Json]:
+        def page(token: str | None) -> tuple[list[Json], str | None]:
+            places, more = self._places(operation, scope.account, {}, token)
+            return [item for place in _reached_in(scope, places) for item in place.items], more
+
+        return self.caller.pages(operation, page)
+
+    def group_members(self, group: str) -> list[Json]:
+        url = f"{_COMPUTE}/{_path(*relative(group).split('/'))}/listManagedInstances"
         return self._list(
-            may.LIST_INSTANCES, url, "items", partial(to_vm, zone), maxResults="500", fields=_VM_FIELDS
+            may.LIST_GROUP_MEMBERS, url, "managedInstances", dict, "POST", fields=_MEMBER_FIELDS
         )
+
+    def gke_clusters(self, scope: Scope) -> list[Json]:
+        """Zonal ones too. This listing has no pages."""
+        url = f"{_GKE}/{_path('projects', scope.account)}/locations/-/clusters"
+
+        def request() -> list[Json]:
+            body = self._ask(url, {"fields": _GKE_FIELDS})
+            _reached_in(scope, [Place(zone, [], False) for zone in body.get("missingZones", ())])
+            return [each for each in _items(body, "clusters") if region_of(each["location"]) == scope.region]
+
+        return self.caller.call(may.LIST_GKE_CLUSTERS, request)
 
     def reservation(self, name: str) -> Json:
         return self._resource(may.GET_RESERVATION, *name.split("/"))
@@ -172,35 +179,92 @@ class Api:
 
     def _resource(self, operation: Operation, *path: str) -> Json:
         url = f"{_COMPUTE}/{_path(*path)}"
-        return self.caller.call(operation, lambda: _named(self._transport.get(url, self.caller)))
+        return self.caller.call(operation, lambda: _named(self._transport.ask(url, self.caller)))
+
+    def _ask(self, url: str, query: dict[str, str], token: str | None = None, method: str = "GET") -> Json:
+        url = f"{url}?{urlencode(query | {'pageToken': token} if token else query)}"
+        return self._transport.ask(url, self.caller, method)
 
     def _list(
-        self, operation: Operation, url: str, key: str, keep: Callable[[Json], T], **query: str
+        self,
+        operation: Operation,
+        url: str,
+        key: str,
+        keep: Callable[[Json], T],
+        method: str = "GET",
+        **query: str,
     ) -> list[T]:
-        return self.caller.pages(operation, partial(self._page, url, key, keep, query))
+        def page(token: str | None) -> tuple[list[T], str | None]:
+            body = self._ask(url, query, token, method)
+            if places := body.get("unreachable"):
+                raise _unreached(places) if isinstance(places, list) else Malformed("the reply is not whole")
+            _require_whole(body)
+            return list(map(keep, _items(body, key))), body.get("nextPageToken")
 
-    def _page(
-        self, url: str, key: str, keep: Callable[[Json], T], query: dict[str, str], token: str | None
-    ) -> tuple[list[T], str | None]:
-        body = self._transport.get(
-            f"{url}?{urlencode(query | {'pageToken': token} if token else query)}", self.caller
+        return self.caller.pages(operation, page)
+
+    def _places(
+        self, operation: Operation, project: str, query: dict[str, str], token: str | None
+    ) -> tuple[list[Place], str | None]:
+        key, fields = _AGGREGATED[operation]
+        query = query | {
+            "maxResults": "500",
+            "returnPartialSuccess": "true",
+            "fields": f"nextPageToken,unreachables,warning,items/*/warning/code,items/*/{key}({fields})",
+        }
+        body = self._ask(f"{_COMPUTE}/{_path('projects', project)}/aggregated/{key}", query, token)
+        found, named = (
+            body.get("items", {} if body.keys() <= _ENVELOPE else None),
+            body.get("unreachables", []),
         )
-        match body:
-            case {"unreachable": [_, *_] as places}:
-                raise Unavailable(
-                    f"Google could not reach {', '.join(shown(str(place)) for place in places)}"
-                )
-            case {"warning": {"code": code}} if code in _INCOMPLETE:
-                raise Unavailable(f"Google marked the listing as incomplete ({code})")
-        # Google leaves an empty list out, so `{}` is an empty page; an object about something else is not.
-        items = body.get(key, [] if body.keys() <= _ENVELOPE else None)
-        if (
-            not isinstance(items, list)
-            or body.get("unreachable")
-            or not isinstance(body.get("warning", {}), dict)
-        ):
+        if not (isinstance(found, dict) and isinstance(named, list)):
             raise Malformed(f"the reply is not a list of {key}")
-        return [keep(_named(item)) for item in items], body.get("nextPageToken")
+        places = [Place(last(name), _items(part, key), not _warning(part)) for name, part in found.items()]
+        for name in named:
+            if not (
+                where := re.search(r"[a-z]+-[a-z]+\d+(-\w+)?", str(name).partition(f"{project}/")[2] or name)
+            ):
+                raise _unreached([name])
+            places.append(Place(where[0], [], False))
+        if all(place.is_reached for place in places):  # Otherwise the warning is about those.
+            _require_whole(body)
+        return places, body.get("nextPageToken")
+
+
+def _machine_filter(cpu: bool) -> str:
+    return f"machineType {'eq' if cpu else 'ne'} {_CPU_TYPES}"
+
+
+def _reached_in(scope: Scope, places: Iterable[Place]) -> list[Place]:
+    """The places in the scope's region. An outage elsewhere is no concern of this scope."""
+    own = [place for place in places if region_of(place.name) == scope.region]
+    if missing := {place.name for place in own if not place.is_reached}:
+        raise _unreached(sorted(missing))
+    return own
+
+
+def _unreached(places: Iterable[object]) -> Unavailable:
+    return Unavailable(f"Google could not reach {', '.join(shown(str(place)) for place in places)}")
+
+
+def _warning(body: Json) -> str | None:
+    """The code with which Google marks a listing as incomplete, if it does."""
+    if not isinstance(warning := body.get("warning", {}), dict):
+        raise Malformed("the reply has an unreadable warning")
+    return str(warning["code"]) if warning.get("code") in _INCOMPLETE else None
+
+
+def _require_whole(body: Json) -> None:
+    if code := _warning(body):
+        raise Unavailable(f"Google marked the listing as incomplete ({code})")
+
+
+def _items(body: object, key: str) -> list[Json]:
+    # Google leaves an empty list out, so `{}` is an empty page; an object about something else is not.
+    items = body.get(key, [] if body.keys() <= _ENVELOPE else None) if isinstance(body, dict) else None
+    if not isinstance(items, list):
+        raise Malformed(f"the reply is not a list of {key}")
+    return list(map(_named, items))
 
 
 def _named(resource: object) -> Json:
@@ -209,45 +273,7 @@ def _named(resource: object) -> Json:
     return resource
 
 
-def _error_of(response: Response) -> CloudError:
-    status, body = response.status, _json_object(response) or {}
-    error = body.get("error")
-    if isinstance(error, str):  # This is OAuth's form.
-        error = {"message": f"{error}: {body.get('error_description', 'refused')}"}
-    elif not isinstance(error, dict):
-        error = {}
-    lists = (error.get("errors"), error.get("details"))
-    notes = [note for notes in lists if isinstance(notes, list) for note in notes if isinstance(note, dict)]
-    reasons = {note.get("reason") for note in notes}
-    cause = (
-        f"HTTP {status}: {error['message']}" if isinstance(error.get("message"), str) else f"HTTP {status}"
-    )
-    if status == 429 or reasons & _RATE_LIMITED:  # Compute Engine throttles with a 403.
-        return Throttled(cause)
-    if reasons & _DISABLED:
-        return _disabled(cause, notes)
-    for reason, advice in _ADVICE.items():
-        if reason in reasons:
-            return Denied(cause, advice=advice)
-    return error_for_status(status, cause, {404: NotFound, 501: NotFound})
-
-
-def _disabled(cause: str, notes: list[Json]) -> ApiDisabled:
-    facts: Json = next((note["metadata"] for note in notes if "metadata" in note), {})
-    in_message = re.search(r"in project (\S+) before", cause)
-    consumer = facts.get("consumer", "").removeprefix("projects/") or (in_message[1] if in_message else None)
-    error = ApiDisabled(
-        cause,
-        advice=f"Enable {facts.get('service', 'the API')} in project {consumer or 'of the credentials'}, "
-        "which may be the credentials' own project rather than the one being read.",
-    )
-    error.consumer = consumer
+def _with_region_hint(error: CloudError, scope: Scope) -> CloudError:
+    if hint := region_hint(str(scope.region)):
+        error.advice = f"The region may be mistyped; {hint} Otherwise: {error.advice}"
     return error
-
-
-def _json_object(response: Response) -> Json | None:
-    try:
-        body = json.loads(response.data)
-    except ValueError:
-        return None
-    return body if isinstance(body, dict) else None

@@ -1,23 +1,28 @@
-"""Finds a source's scopes, and reads each one."""
+"""Reads a scope: Cluster Director's clusters here, and every other GPU machine in `machines.py`."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Set
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from gpufleet.adapter.caller import Caller, Operation, Shared
-from gpufleet.adapter.catalogue import Catalogue, Gpus
-from gpufleet.adapter.discovery import Search
-from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.caller import Caller, Operation
+from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.interface import ClusterRead, Listed, Machine, Reader, Session
 from gpufleet.adapter.last_known import Known, if_same, keep_supplied, last_value
-from gpufleet.clouds.gcp.api import Api, ApiDisabled, NotFound, Transport
-from gpufleet.clouds.gcp.normalize import last
+from gpufleet.clouds.gcp.api import Api
+from gpufleet.clouds.gcp.discovery import Discovery
+from gpufleet.clouds.gcp.lookups import Lookups
+from gpufleet.clouds.gcp.machines import Machines
+from gpufleet.clouds.gcp.normalize import Json, last
 from gpufleet.clouds.gcp.normalize.capacity import AWAITING_CAPACITY, Booking, awaits_first_capacity
+from gpufleet.clouds.gcp.normalize.claims import base_of, key_of
 from gpufleet.clouds.gcp.normalize.clusters import (
+    COMPUTE_ENGINE,
     NODES_API,
+    VM_NAMES,
     GroupSpec,
     cluster_id,
     group_specs,
@@ -27,30 +32,52 @@ from gpufleet.clouds.gcp.normalize.clusters import (
     to_group,
     to_reservation,
 )
-from gpufleet.clouds.gcp.normalize.membership import Member, Zone, find_members
-from gpufleet.clouds.gcp.normalize.nodes import Slot, gpus_of_machine_type, gpus_of_vm, node_id, to_node
-from gpufleet.clouds.gcp.permissions import GET_MACHINE_TYPE, GET_RESERVATION, LIST_NODES, LIST_OPERATIONS
-from gpufleet.clouds.gcp.source import PROJECT, GcpSource
+from gpufleet.clouds.gcp.normalize.membership import Member, find_members
+from gpufleet.clouds.gcp.normalize.nodes import Slot, Vm, gpus_of_vm, node_id, to_node
+from gpufleet.clouds.gcp.normalize.reservations import own_reservations
+from gpufleet.clouds.gcp.normalize.selection import Selection, selections
+from gpufleet.clouds.gcp.permissions import (
+    DIRECTOR,
+    GET_MACHINE_TYPE,
+    GET_RESERVATION,
+    LIST_GROUP_MEMBERS,
+    LIST_NODES,
+    LIST_OPERATIONS,
+    LIST_ORCHESTRATORS,
+)
+from gpufleet.clouds.gcp.source import GcpSource
+from gpufleet.clouds.gcp.transport import NotFound, Transport
 from gpufleet.model.scope import Scope
-from gpufleet.support.failures import Denied, Malformed
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet.support.failures import CloudError, Denied
+from gpufleet_schemas import Cluster, Group, Node, Reservation
 from gpufleet_schemas.details.gcp import GcpCluster, GcpGroup, GcpReservation
-
-T = TypeVar("T")
-
-MAX_FOLDERS = 20_000
 
 
 class GcpSession(Session):
-    def __init__(self, source: GcpSource, secret: str | None) -> None:
-        self._source = source
+    def __init__(self, source: GcpSource, secret: str | None, kinds: Set[str]) -> None:
+        self._source, self._kinds = source, kinds
         self._transport = Transport(source, secret)
+        self._discovery: Discovery | None = None
 
     def scopes(self, caller: Caller) -> list[Scope]:
-        return _scopes_of(self._source, Api(self._transport, caller))
+        self._discovery = Discovery(self._source, self._kinds, Api(self._transport, caller))
+        return self._discovery.scopes()
+
+    def found_empty(self, scope: Scope) -> bool:
+        return self._discovery is not None and self._discovery.has_searched(scope)
 
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
         return GcpReader(scope, Api(self._transport, caller), catalogue)
+
+
+class _Roll(NamedTuple):
+    """A cluster's groups and VMs."""
+
+    membership: str
+    specs: dict[str, GroupSpec]
+    members: dict[str, Member]
+    lookalikes: tuple[str, ...] = ()
+    idle_slots: Sequence[str] = ()
 
 
 class GcpReader(Reader):
@@ -58,10 +85,24 @@ class GcpReader(Reader):
 
     def __init__(self, scope: Scope, api: Api, catalogue: Catalogue) -> None:
         self._scope, self._api, self._catalogue = scope, api, catalogue
-        self._caller = api.caller
-        self._shared = Shared(api.caller)
+        self._caller, self._lookups = api.caller, Lookups(scope, api, catalogue)
+        self._shared = self._lookups.shared
+        self._read: set[str] = set()
         # Fewer than all, so that a nodes API that hangs leaves room for the required calls.
         self._nodes_slots = threading.Semaphore(max(1, api.caller.concurrency * 3 // 4))
+
+    def list_machines(self) -> list[Machine]:
+        return [Machine(vm.id, vm) for vm in self._lookups.accelerated_vms()]
+
+    def read_machines(self, machines: Sequence[Machine], known: Known) -> list[ClusterRead]:
+        # A new VM that is named like a node of an unread cluster waits for that cluster's next read.
+        unread = [held for held in known.clusters_of([DIRECTOR]) if held.cluster.id not in self._read]
+        nodesets = {f"{held.cluster.name}-{group}" for held in unread for group in held.groups}
+        vms = [m.raw for m in machines if base_of(m.raw) not in nodesets or known.group_of(m.instance_id)]
+        return Machines(self._lookups, vms, known).read()
+
+    def list_reservations(self, operation: Operation) -> list[Reservation]:
+        return own_reservations(self._scope, self._api.in_region(operation, self._scope), self._catalogue)
 
     def list_clusters(self) -> list[Listed]:
         clusters = self._api.clusters(self._scope)
@@ -69,27 +110,17 @@ class GcpReader(Reader):
 
     def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
         raw, name = listed.raw, last(listed.raw["name"])
-        specs = group_specs(raw)
         before = known.cluster(listed.id)
         was = before.details if before and isinstance(before.details, GcpCluster) else GcpCluster()
         known_nodes = {node.name or "": node for node in known.nodes(listed.id)}
-
-        zones = self._start_zones(
-            [*(spec.details.zone for spec in specs.values()), *(node.zone for node in known_nodes.values())]
-        )
-        for spec in specs.values():
-            self._start_reservation(spec)
-        had_nodes_api = was.membership == NODES_API
-        slots = self._optional(LIST_NODES, partial(self._slots, name), () if had_nodes_api else (Denied,))
-        zones |= self._start_zones(slot.zone for slot in (slots or {}).values())
-        vms = [self._caller.result(zones[zone]) for zone in sorted(zones)]
-        members, lookalikes = find_members(name, specs, vms, slots, known_nodes, was.lookalike_vms)
-
-        cluster = to_cluster(self._scope, raw, specs, had_nodes_api or slots is not None, lookalikes)
-        for group in {member.group for member in members.values()} - specs.keys():
+        roll = self._roll_without_slurm(raw, was) or self._roll(raw, was, known_nodes)
+        specs = roll.specs
+        cluster = to_cluster(self._scope, raw, specs, roll.membership, roll.lookalikes)
+        for group in {member.group for member in roll.members.values()} - specs.keys():
             # A nodeset that has left the description while its VMs remain wants none.
-            specs[group] = GroupSpec(group, GcpGroup(), desired=None if slurm_of(raw) is None else 0)
-        nodes = self._nodes(cluster, specs, members, known_nodes)
+            desired = None if slurm_of(raw) is None else 0
+            specs[group] = GroupSpec(group, GcpGroup(), desired=desired, is_numbered=True)
+        nodes = self._nodes(cluster, specs, roll.members, known_nodes)
         if raw.get("reconciling"):
             state = reconciling_state(self._running_verb(name), before.state if before else None, nodes)
             cluster = cluster.model_copy(update={"state": state})
@@ -97,32 +128,68 @@ class GcpReader(Reader):
         present_and_past = chain(nodes, known_nodes.values())
         if cluster.state != "terminating" and awaits_first_capacity(groups, present_and_past, before):
             cluster = cluster.model_copy(update={"state": "provisioning", "state_reason": AWAITING_CAPACITY})
-        idle = (vm for vm, slot in (slots or {}).items() if slot.details.state == "UNPROVISIONED")
-        dead = frozenset(node_id(cluster.id, vm) for vm in idle if vm not in members)
+        dead = frozenset(node_id(cluster.id, vm) for vm in roll.idle_slots if vm not in roll.members)
+        self._read.add(cluster.id)
         return ClusterRead(cluster, [group for group, _ in groups], nodes, dead)
 
-    def _optional(
-        self, operation: Operation, fetch: Callable[[], T], normal: tuple[type[Denied], ...]
-    ) -> T | None:
-        """As `Caller.optional`, but a refusal that is `normal` for this call is not worth a warning."""
+    def _roll(self, raw: Json, was: GcpCluster, known_nodes: dict[str, Node]) -> _Roll:
+        name, specs = last(raw["name"]), group_specs(raw)
+        start_zones = partial(self._lookups.start_zones, with_cpu=True)
+        zones = start_zones(
+            [*(spec.details.zone for spec in specs.values()), *(node.zone for node in known_nodes.values())]
+        )
+        for spec in specs.values():
+            self._start_reservation(spec)
+        had_nodes_api = was.membership == NODES_API
+        normal = () if had_nodes_api else (Denied,)
+        slots = self._lookups.optional(LIST_NODES, partial(self._slots, name), normal)
+        zones |= start_zones(slot.zone for slot in (slots or {}).values())
+        vms = [self._caller.result(zones[part]) for part in sorted(zones)]
+        members, lookalikes = find_members(name, specs, vms, slots, known_nodes, was.lookalike_vms)
+        idle = [vm for vm, slot in (slots or {}).items() if slot.details.state == "UNPROVISIONED"]
+        return _Roll(
+            NODES_API if had_nodes_api or slots is not None else VM_NAMES, specs, members, lookalikes, idle
+        )
 
-        def attempt() -> T | None:
-            try:
-                return fetch()
-            except normal:
-                return None
+    def _roll_without_slurm(self, raw: Json, was: GcpCluster) -> _Roll | None:
+        """None unless its description says which its VMs are. Once that has answered, it must again."""
+        if slurm_of(raw) is not None or was.membership == NODES_API:
+            return None
+        chosen, is_required = [], was.membership == COMPUTE_ENGINE
+        try:
+            for each in self._shared.get("orchestrators", partial(self._api.orchestrators, self._scope)):
+                if last(each["name"]) == last(raw["name"]):
+                    engine = each.get("orchestrator", {}).get("computeEngine", {})
+                    chosen = selections(self._scope.account, raw, engine)
+            vms = self._caller.map(self._selected, chosen)
+        except CloudError as error:
+            optional = {each.name: each for each in (LIST_ORCHESTRATORS, LIST_GROUP_MEMBERS)}
+            if is_required or error.operation not in optional:
+                raise
+            self._caller.warn(optional[error.operation], error)
+            return None
+        if not (chosen or is_required):
+            return None
+        members = {
+            vm.name: Member(vm, each.spec.name, None)
+            for each, its in zip(chosen, vms, strict=True)
+            for vm in its
+        }
+        return _Roll(COMPUTE_ENGINE, {each.spec.name: each.spec for each in chosen}, members)
 
-        return self._caller.optional(operation, attempt)
+    def _selected(self, selection: Selection) -> list[Vm]:
+        if not selection.manager:
+            return selection.among(self._lookups.accelerated_vms()) if selection.is_search else []
+        try:
+            keys = set(map(key_of, self._api.group_members(selection.manager)))
+        except NotFound:  # The group has been deleted, or has yet to be made.
+            return []
+        vms = self._lookups.vms((zone for zone, _ in keys), with_cpu=True)
+        return selection.among(vm for vm in vms if (vm.zone, vm.name) in keys)
 
     def _slots(self, cluster: str) -> dict[str, Slot]:
         with self._nodes_slots:
             return {slot.vm_name: slot for slot in self._api.nodes(self._scope, cluster)}
-
-    def _start_zones(self, names: Iterable[str | None]) -> dict[str, Future[Zone]]:
-        def fetch(zone: str) -> Zone:
-            return Zone(self._api.instances(self._scope.account, zone))
-
-        return {zone: self._shared.start(("zone", zone), partial(fetch, zone)) for zone in set(names) if zone}
 
     def _start_reservation(self, spec: GroupSpec) -> Future[GcpReservation] | None:
         if not (name := spec.details.reservation_name):
@@ -149,23 +216,11 @@ class GcpReader(Reader):
     ) -> list[Node]:
         nodes = []
         for name, member in members.items():
-            gpus = gpus_of_vm(member.vm, self._catalogue)
-            counted = gpus if gpus["gpu_count"] is not None else self._gpus_by_machine_type(member)
-            node = to_node(
-                cluster, specs[member.group], member.vm, member.slot, counted or gpus, known.get(name)
-            )
+            counted = self._lookups.gpus(member.vm)
+            gpus = counted or gpus_of_vm(member.vm, self._catalogue)
+            node = to_node(cluster, specs[member.group], member.vm, member.slot, gpus, known.get(name))
             nodes.append(node if counted else keep_supplied(node, known.get(name), GET_MACHINE_TYPE))
         return nodes
-
-    def _gpus_by_machine_type(self, member: Member) -> Gpus | None:
-        """For a machine type newer than the catalogue, on a VM that does not list its GPUs."""
-        zone, name = member.vm.zone, member.vm.machine_type
-
-        def fetch() -> Gpus:
-            machine_type = self._api.machine_type(self._scope.account, zone, name)
-            return gpus_of_machine_type(machine_type, self._catalogue)
-
-        return self._shared.get(("type", name), partial(self._optional, GET_MACHINE_TYPE, fetch, (NotFound,)))
 
     def _groups(
         self, cluster: Cluster, specs: Iterable[GroupSpec], nodes: list[Node], known: Known
@@ -191,62 +246,5 @@ class GcpReader(Reader):
                 return Booking(last_read, exists=False)
 
         # One that another project shares is often denied from the start.
-        return self._optional(GET_RESERVATION, fetch, () if last_read else (Denied,)) or Booking(last_read)
-
-
-class _Project(NamedTuple):
-    id: str
-    number: str
-
-
-def _scopes_of(source: GcpSource, api: Api) -> list[Scope]:
-    """Every scope, or an error. A project that is left out drops out of discovery: stale, never deleted."""
-
-    search = Search(api.caller)
-    found = {project.id: project for project in _projects_under(source, api, search)}
-
-    def scopes_in(project: str) -> list[Scope]:
-        if project in source.projects:
-            regions = list(source.regions) or _regions(api, project)
-        else:
-            regions = _regions_of_found(source, api, found[project])
-        return [Scope("gcp", project, region) for region in regions]
-
-    return search.whole(sorted(set(search.each(scopes_in, sorted({*source.projects, *found})))))
-
-
-def _regions_of_found(source: GcpSource, api: Api, project: "_Project") -> list[str]:
-    try:
-        offered = _regions(api, project.id)
-    except Denied as error:
-        # Disabled in the caller's own project, it would hide every project: that stays an error.
-        if isinstance(error, ApiDisabled) and error.consumer in project:
-            return []
-        error.advice += f" Or add {project.id!r} to `exclude`."
-        raise
-    return list(source.regions) or offered
-
-
-def _regions(api: Api, project: str) -> list[str]:
-    names = (last(location["name"]) for location in api.locations(project))
-    return [name for name in names if name[-1].isdigit()]  # Only a region's name ends in a digit.
-
-
-def _projects_under(source: GcpSource, api: Api, search: Search) -> list[_Project]:
-    found: set[_Project] = set()
-    seen, level = set[str](), set(source.parents)
-    while level:
-        seen |= level
-        parents = sorted(level)
-        listings = api.caller.start(partial(search.each, api.projects, parents))
-        folders = search.each(api.folders, parents)
-        level = {folder["name"] for folder in folders} - seen
-        for project in api.caller.result(listings):
-            id, number = project.get("projectId", ""), project["name"].removeprefix("projects/")
-            if not PROJECT.fullmatch(id):
-                raise Malformed("a project has no valid id")
-            if project.get("state") != "DELETE_REQUESTED" and source.admits(id, project.get("displayName")):
-                found.add(_Project(id, number))
-        if len(seen) + len(level) > MAX_FOLDERS:
-            raise Malformed(f"there are more than {MAX_FOLDERS:,} folders", advice="Name smaller `folders`.")
-    return sorted(found)
+        normal = () if last_read else (Denied,)
+        return self._lookups.optional(GET_RESERVATION, fetch, normal) or Booking(last_read)

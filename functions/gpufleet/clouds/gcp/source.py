@@ -52,7 +52,7 @@ class GcpSource(Source):
     organizations: Words = ()
     """Organisation numbers. Every project under them is discovered."""
     regions: Words = ()
-    """Default: every location that Cluster Director offers each project."""
+    """Default: those where a project has GPUs or reservations, and those that Cluster Director offers it."""
     workload_identity_provider: str | None = None
     """Sign in with the AWS identity: `projects/N/locations/global/workloadIdentityPools/P/providers/Q`."""
     service_account: str | None = None

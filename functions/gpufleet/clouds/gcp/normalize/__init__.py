@@ -22,6 +22,20 @@ def zone_in(path: str | None) -> str | None:
     return match[1] if match else None
 
 
+def region_of(location: str) -> str:
+    """A zone's region, or the region itself."""
+    return location if location[-1:].isdigit() else location.rpartition("-")[0]
+
+
+def relative(url: str) -> str:
+    """A resource's path, from `projects/` on."""
+    return url[max(0, url.find("projects/")) :]
+
+
+def reservation_id(url: str) -> str:
+    return f"gcp:{relative(url)}"
+
+
 def digest(script: str | None) -> str | None:
     return sha256(script.encode(errors="replace")).hexdigest() if script else None
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from hashlib import sha256
 
@@ -10,13 +10,14 @@ from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.last_known import if_same, last_value, pending_if, shared_or_last
 from gpufleet.clouds.gcp.normalize import SHUTTING_DOWN, Json, accelerators, digest, last, snake_keys, zone_in
 from gpufleet.clouds.gcp.normalize.capacity import Booking, end_of_run, has_lost_its_reservation
-from gpufleet.clouds.gcp.permissions import GET_RESERVATION, LIST_NODES
+from gpufleet.clouds.gcp.permissions import DIRECTOR, GET_RESERVATION, LIST_NODES
 from gpufleet.model.scope import Scope
 from gpufleet.support.values import only
 from gpufleet_schemas import Cluster, Group, Node
 from gpufleet_schemas.details.gcp import GcpCluster, GcpGroup, GcpReservation
 
-NODES_API = "nodes_api"
+# How a cluster's nodes are known.
+NODES_API, VM_NAMES, COMPUTE_ENGINE = "nodes_api", "vm_names", "compute_engine"
 _PURCHASE_OPTIONS = {
     "newOnDemandInstances": "on_demand",
     "newSpotInstances": "spot",
@@ -38,6 +39,8 @@ class GroupSpec:
     desired: int | None = None
     machine_type: str | None = None
     purchase_option: str | None = None
+    is_numbered: bool = False
+    """Slurm numbers its nodes, the static ones first and from 0."""
 
     @property
     def max_nodes(self) -> int | None:
@@ -59,29 +62,32 @@ def slurm_of(raw: Json) -> Json | None:
 
 
 def to_cluster(
-    scope: Scope, raw: Json, groups: Mapping[str, GroupSpec], has_nodes_api: bool, lookalikes: tuple[str, ...]
+    scope: Scope, raw: Json, groups: Mapping[str, GroupSpec], membership: str, lookalikes: tuple[str, ...]
 ) -> Cluster:
     """A reconciling cluster is `updating` here; its operation and its nodes can say more."""
     slurm, reconciling = slurm_of(raw), raw.get("reconciling", False)
-    unreadable = slurm is None and not has_nodes_api
+    unreadable = slurm is None and membership == VM_NAMES
+    other = (
+        "computeEngine" if membership == COMPUTE_ENGINE else min(raw.get("orchestrator", ()), default=None)
+    )
     return Cluster(
         id=cluster_id(scope, raw),
         cloud="gcp",
         account=scope.account,
         region=scope.region,
         name=last(raw["name"]),
-        pending=pending_if(not has_nodes_api, LIST_NODES),
-        kind="cluster_director",
+        pending=pending_if(membership == VM_NAMES, LIST_NODES),
+        kind=DIRECTOR,
         native_id=raw["name"],
         zone=only(filter(None, (group.details.zone for group in groups.values()))),
         description=raw.get("description"),
         state="updating" if reconciling else "unknown" if unreadable else "ready",
         native_state="RECONCILING" if reconciling else None,
         state_reason="Its nodes are unknown: it does not use Slurm" if unreadable else None,
-        orchestrator="slurm" if slurm is not None else min(raw.get("orchestrator", ()), default=None),
+        orchestrator="slurm" if slurm is not None else other,
         labels=raw.get("labels", {}),
         created_at=raw["createTime"],
-        details=_cluster_details(raw, NODES_API if has_nodes_api else "vm_names", lookalikes),
+        details=_cluster_details(raw, membership, lookalikes),
     )
 
 
@@ -140,24 +146,32 @@ def group_specs(raw: Json) -> dict[str, GroupSpec]:
 
 def _nodeset(raw: Json, slurm: Json, nodeset: Json) -> GroupSpec:
     name, instance = nodeset["id"], nodeset.get("computeInstance", {})
-    config = raw.get("computeResources", {}).get(nodeset.get("computeId"), {}).get("config", {})
+    details = snake_keys(nodeset | instance) | {
+        "partitions": [p["id"] for p in slurm.get("partitions", ()) if name in p.get("nodeSetIds", ())],
+        "startup_script_sha256": digest(instance.get("startupScript")),
+    }
+    spec = compute_spec(raw, name, nodeset.get("computeId"), int(nodeset.get("staticNodeCount", 0)), details)
+    return replace(spec, vm_prefix=f"{last(raw['name'])}-{name}", is_numbered=True)
+
+
+def compute_spec(raw: Json, name: str, compute_id: str | None, desired: int, details: Json) -> GroupSpec:
+    """A group of machines from one of the cluster's compute resources."""
+    config = raw.get("computeResources", {}).get(compute_id, {}).get("config", {})
     kind = min(config, key=lambda key: key not in _PURCHASE_OPTIONS, default="")
     machines = config.get(kind, {})
     source = (
         machines.get("reservation") or machines.get("reservationBlock") or machines.get("reservationSubBlock")
     )
     reservation = _RESERVATION.search(source or "")
-    details = snake_keys(nodeset | instance) | {
+    details = details | {
+        "compute_id": compute_id,
         "zone": machines.get("zone") or zone_in(source),
         "reservation_name": reservation and reservation[0],
-        "partitions": [p["id"] for p in slurm.get("partitions", ()) if name in p.get("nodeSetIds", ())],
-        "startup_script_sha256": digest(instance.get("startupScript")),
     }
     return GroupSpec(
         name,
         GcpGroup.model_validate(details),
-        vm_prefix=f"{last(raw['name'])}-{name}",
-        desired=int(nodeset.get("staticNodeCount", 0)),
+        desired=desired,
         machine_type=last(machines.get("machineType")) or None,
         purchase_option=_PURCHASE_OPTIONS.get(kind),
     )

@@ -5,6 +5,7 @@ Both are cut down as each page arrives, since a large zone's raw JSON would take
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
 from sys import intern
@@ -12,19 +13,21 @@ from typing import NamedTuple
 
 from gpufleet.adapter.catalogue import Catalogue, Gpus
 from gpufleet.adapter.last_known import if_same, last_value, pending_if
+from gpufleet.adapter.owners import Place
 from gpufleet.clouds.gcp.normalize import (
     SHUTTING_DOWN,
     Json,
     accelerators,
     last,
     number_of,
+    reservation_id,
     snake_keys,
     zone_in,
 )
 from gpufleet.clouds.gcp.normalize.clusters import GroupSpec
 from gpufleet.clouds.gcp.permissions import LIST_NODES
 from gpufleet_schemas import Cluster, Node
-from gpufleet_schemas.details.gcp import GcpMaintenance, GcpNode, GcpSlot, GcpTopology
+from gpufleet_schemas.details.gcp import GcpGroup, GcpMaintenance, GcpNode, GcpSlot, GcpTopology
 
 _PURCHASE_OPTIONS = {
     "STANDARD": "on_demand",
@@ -70,6 +73,7 @@ _WAS_STOPPED = re.compile(r"instance stopped", re.I)
 # Most nodes have these in common, so they share one object.
 _topology = lru_cache(4096)(GcpTopology)
 _slot_details = lru_cache(4096)(GcpSlot)
+_NO_GROUP = GroupSpec("", GcpGroup())
 
 
 class Vm(NamedTuple):
@@ -85,6 +89,8 @@ class Vm(NamedTuple):
     private_ip: str | None
     provisioning_model: str | None
     reservation: str | None
+    reservation_parts: tuple[str, ...]
+    """That reservation, and the block and sub-block of it."""
     labels: dict[str, str]
     created_at: str | None
     ends_at: str | None
@@ -113,6 +119,7 @@ def to_vm(zone: str, raw: Json) -> Vm:
     place, upcoming = status.get("physicalHostTopology") or {}, status.get("upcomingMaintenance") or {}
     subblock = place.get("subblock") or place.get("subBlock")  # The schema and the docs disagree.
     count, accelerator = accelerators(raw.get("guestAccelerators"))
+    consumed = status.get("reservationConsumptionInfo", {})
     return Vm(
         id=raw["id"],
         name=raw["name"],
@@ -125,7 +132,8 @@ def to_vm(zone: str, raw: Json) -> Vm:
         hostname=raw.get("hostname"),
         private_ip=(raw.get("networkInterfaces") or [{}])[0].get("networkIP"),
         provisioning_model="SPOT" if scheduling.get("preemptible") else scheduling.get("provisioningModel"),
-        reservation=status.get("reservationConsumptionInfo", {}).get("consumedReservation"),
+        reservation=consumed.get("consumedReservation"),
+        reservation_parts=tuple(consumed.values()),
         labels=raw.get("labels", {}),
         created_at=raw.get("creationTimestamp"),
         ends_at=status.get("scheduling", {}).get("terminationTimestamp"),
@@ -171,20 +179,19 @@ def node_id(cluster_id: str, vm_name: str) -> str:
 
 
 def gpus_of_vm(vm: Vm, catalogue: Catalogue) -> Gpus:
-    count = vm.accelerator_count
-    if count is None and vm.machine_type.startswith(("n1-", "custom-")):
-        count = 0  # These have only the GPUs that are attached to them.
-    return _counted(catalogue, vm.machine_type, count, vm.accelerator_type)
+    return gpus_of(catalogue, vm.machine_type, vm.accelerator_count, vm.accelerator_type)
 
 
 def gpus_of_machine_type(machine_type: Json, catalogue: Catalogue) -> Gpus:
     built_in = machine_type.get("accelerators", ())
     count = sum(entry.get("guestAcceleratorCount", 0) for entry in built_in)
     accelerator = built_in[0].get("guestAcceleratorType") if built_in else None
-    return _counted(catalogue, machine_type["name"], count, accelerator)
+    return gpus_of(catalogue, machine_type["name"], count, accelerator)
 
 
-def _counted(catalogue: Catalogue, machine_type: str, count: int | None, accelerator: str | None) -> Gpus:
+def gpus_of(catalogue: Catalogue, machine_type: str, count: int | None, accelerator: str | None) -> Gpus:
+    if count is None and machine_type.startswith(("n1-", "custom-")):
+        count = 0  # These have only the GPUs that are attached to them.
     is_tpu = machine_type.startswith(("ct", "tpu"))
     return catalogue.gpus(machine_type) if is_tpu else catalogue.gpus(machine_type, count, accelerator)
 
@@ -195,6 +202,38 @@ def to_node(
     """`listed` is the VM's entry in the nodes API. Without one, its last entry holds for the same machine."""
     known = if_same(known, "instance_id", vm.id)
     slot = listed.details if listed else last_value(known, "details.slot")
+    place = Place(
+        cloud="gcp",
+        account=cluster.account,
+        region=cluster.region,
+        cluster_id=cluster.id,
+        cluster_name=cluster.name,
+        group=group.name,
+        dynamic=_is_dynamic(group, vm.name),
+    )
+    pending = pending_if(slot is None and group.role == "compute", LIST_NODES)
+    return _node(node_id(cluster.id, vm.name), place, group, vm, slot, gpus, known, pending)
+
+
+def to_machine(id: str, place: Place, vm: Vm, gpus: Gpus, known: Node | None) -> Node:
+    """A VM outside Cluster Director."""
+    role = vm.labels.get("slurm_instance_role")
+    group = replace(_NO_GROUP, role=role) if role in ("login", "controller") else _NO_GROUP
+    if vm.reservation:
+        group = replace(group, purchase_option="reserved")
+    return _node(id, place, group, vm, None, gpus, if_same(known, "instance_id", vm.id))
+
+
+def _node(
+    id: str,
+    place: Place,
+    group: GroupSpec,
+    vm: Vm,
+    slot: GcpSlot | None,
+    gpus: Gpus,
+    known: Node | None,
+    pending: tuple[str, ...] = (),
+) -> Node:
     purchase_option = _purchase_option(vm, group)
     notice = vm.maintenance or _lasting_notice(vm, slot, known)
     reclaimable = purchase_option in ("spot", "flex_start")
@@ -205,15 +244,10 @@ def to_node(
     elif verdict.state == "provisioning" and _was_stopped_unseen(vm, verdict, known):
         verdict = verdict._replace(state="maintenance")
     return Node(
-        id=node_id(cluster.id, vm.name),
-        cloud="gcp",
-        account=cluster.account,
-        region=cluster.region,
+        id=id,
+        **place,
         name=vm.name,
-        pending=pending_if(slot is None and group.role == "compute", LIST_NODES),
-        cluster_id=cluster.id,
-        cluster_name=cluster.name,
-        group=group.name,
+        pending=pending,
         role=group.role,
         instance_id=vm.id,
         zone=vm.zone,
@@ -225,7 +259,7 @@ def to_node(
         hostname=vm.hostname or vm.name,
         private_ip=vm.private_ip,
         purchase_option=purchase_option,
-        dynamic=_is_dynamic(group, vm.name),
+        reservation_id=vm.reservation and reservation_id(vm.reservation),
         fabric_id=vm.topology.subblock if vm.topology else None,
         physical_host_id=vm.host,
         maintenance_at=vm.maintenance_at,
@@ -250,10 +284,7 @@ def _purchase_option(vm: Vm, group: GroupSpec) -> str | None:
 
 
 def _is_beyond_static(group: GroupSpec, vm_name: str) -> bool:
-    """Slurm numbers a nodeset's static nodes first, from 0."""
-    return (
-        group.role == "compute" and group.desired is not None and (number_of(vm_name) or 0) >= group.desired
-    )
+    return group.is_numbered and group.desired is not None and (number_of(vm_name) or 0) >= group.desired
 
 
 def _is_dynamic(group: GroupSpec, vm_name: str) -> bool:
