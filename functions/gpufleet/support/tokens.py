@@ -4,8 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from copy import copy
 from typing import Generic, TypeVar
 
+from gpufleet.support.failures import CloudError
 from gpufleet.support.threads import result_within, start
 
 T = TypeVar("T")
@@ -37,6 +39,8 @@ class TokenCache(Generic[T]):
             future = self._token
         try:
             return result_within(future, timeout)[0]
+        except CloudError as error:
+            raise copy(error) from None  # Each waiter puts its own call's name on it.
         finally:
             if not future.done():  # A request that hangs must not hold up later syncs.
                 self._forget(future)
