@@ -20,7 +20,7 @@ from gpufleet.adapter.catalogue import Catalogue, MachineType
         ("oci", "NVIDIA GPU", "NVIDIA", None),
         ("oci", "N/A", None, None),
         ("gcp", "nvidia-b300-288gb", "NVIDIA", "B300"),
-        ("gcp", "nvidia-rtx-pro-6000-vws", "NVIDIA", "RTX PRO 6000"),
+        ("gcp", "nvidia-rtx-pro-6000-96gb", "NVIDIA", "RTX PRO 6000"),
         ("gcp", "nvidia-l40", "NVIDIA", "L40"),
         ("gcp", "tpu-v5-lite-podslice", None, None),
     ],
