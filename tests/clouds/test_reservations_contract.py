@@ -80,7 +80,9 @@ def test_another_scopes_is_not_counted(synced, world, cloud):
 
 
 @pytest.mark.parametrize("fault", ["denied", "html", "empty"])
-def test_a_call_that_fails_keeps_what_it_gave_as_stale_and_is_a_blind_spot(synced, fault):
+def test_a_call_that_fails_keeps_what_it_gave_as_stale_and_is_a_blind_spot(synced, cloud, fault):
+    if (cloud, fault) == ("yandex", "empty"):
+        pytest.skip("zero bytes are a valid protobuf listing")
     [(before, _)] = held(synced)
     synced.weather.inject(fault, synced.server.reservations_call)
     result = synced.sync()

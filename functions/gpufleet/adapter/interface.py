@@ -1,7 +1,7 @@
 """What a cloud must provide. Adapters fetch and normalize; they never retry, diff, store or publish."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,7 +11,7 @@ from gpufleet.adapter.last_known import Known
 from gpufleet.adapter.source import Source
 from gpufleet.model.evidence import Evidence
 from gpufleet.model.kinds import RESERVATION
-from gpufleet.model.observation import Traits
+from gpufleet.model.observation import ForeignCluster, Traits
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import CloudError
 from gpufleet_schemas import Cluster, Group, Node, Reservation
@@ -96,6 +96,10 @@ class Reader(ABC):
         Ask for sizes here, after the listing, so that nodes which a scale-down took meet the new size.
         """
         raise NotImplementedError
+
+    def foreign_clusters(self, own: Set[str]) -> Sequence[ForeignCluster]:
+        """The clusters, other than these, to which `list_machines` has left some of the scope's machines."""
+        return ()
 
     def list_reservations(self, operation: Operation) -> Sequence[Reservation]:
         """The scope's own reservations of accelerated types, by one of `Cloud.reservation_operations`.

@@ -82,6 +82,17 @@ class Move(NamedTuple):
     since: datetime
 
 
+class ForeignCluster(NamedTuple):
+    """Another scope's cluster, to which some of this scope's machines are left."""
+
+    cluster_id: str
+    kind: str
+    scope: Scope | None
+    """The cluster's own, if the cloud tells."""
+    blind_spot: BlindSpot
+    """What to report if nothing reads the cluster."""
+
+
 class Lockout(NamedTuple):
     """An account of several scopes cannot be entered."""
 
@@ -117,6 +128,7 @@ class Observation:
     reservations: Mapping[str, "Sequence[Reservation] | CloudError"] = field(default_factory=dict)
     """What each operation that lists them answered, or why it did not. Empty if the config wants none."""
     blind_spots: tuple[BlindSpot, ...] = ()
+    foreign_clusters: Sequence[ForeignCluster] = ()
     evidence: Sequence[Evidence] = ()
     providers: Mapping[str, str] = field(default_factory=dict)
     """For a node whose machine is another cloud's, that cloud's name."""

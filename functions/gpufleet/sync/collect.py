@@ -21,7 +21,7 @@ from gpufleet.clouds import cloud_named
 from gpufleet.config.sync import Settings
 from gpufleet.model.head import BlindSpot, Reads
 from gpufleet.model.kinds import MACHINE_KINDS, RESERVATION
-from gpufleet.model.observation import Observation, Unread
+from gpufleet.model.observation import ForeignCluster, Observation, Unread
 from gpufleet.model.reservations import Reserved
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, nodes_by_id, packed
 from gpufleet.reconcile.identity import keep_first_ids
@@ -81,6 +81,7 @@ class Collector:
         self._dead: set[str] = set()
         self._declared: set[str] = set()
         self._providers: dict[str, str] = {}
+        self._foreign: Sequence[ForeignCluster] = ()
 
     def collect(self, load_previous: Callable[[], Snapshot]) -> tuple[Snapshot, Observation]:
         """The last snapshot, which is loaded while the first listing is under way, and the observation."""
@@ -143,6 +144,7 @@ class Collector:
             unwanted_kinds=self._unwanted,
             failed_listings={each.what: each.error for each in failures if each not in blind},
             blind_spots=tuple(blind_spot(f"{each.what} cannot be seen", each.error) for each in blind),
+            foreign_clusters=self._foreign,
             read=read,
             unread={id: unread for id, unread in self._unread.items() if id not in self._excluded},
             excluded=self._excluded,
@@ -192,6 +194,10 @@ class Collector:
                 read_machines, reader, listing, self._second_reader, previous, managed, self._elsewhere
             )
             clusters, dead = self._caller.result(self._caller.start(work))
+            if self._lists_clusters:
+                self._foreign = reader.foreign_clusters(
+                    {each.id for each, _ in started} | self._unread.keys()
+                )
         except Exception as error:
             failed = [FailedListing(self._cloud.machine_kinds, _OTHER_MACHINES, as_cloud_error(error))]
             self._provable({id: held.cluster.name for id, held in previous.items()}, failed, previous)

@@ -147,6 +147,14 @@ def discover(
     return _targets([found], source), partly
 
 
+def leads_to(ledger: Ledger, source: Source, scope: Scope) -> bool:
+    """Whether the source has the scope, as far as its last discovery knows."""
+    if not (source.may_cover(scope) and source.discovers):
+        return source.may_cover(scope)
+    known = _load(ledger, discovery_key(source.cloud, source.fingerprint))
+    return known is not None and str(scope) in known.scopes
+
+
 def merge(targets: list[Target]) -> list[Target]:
     """Sources that overlap count a scope once."""
     merged: dict[Scope, Target] = {}

@@ -53,6 +53,7 @@ from gpufleet.sync.neighbours import (
     Role,
     account_lockout,
     moved_clusters,
+    unread_foreign_clusters,
     with_stack_settings,
 )
 from gpufleet_schemas import Event
@@ -322,6 +323,7 @@ class Engine:
             for each in cloud.operations
             if each.blind_spot and warnings.pop(each.name, None)
         ]
+        unseen += unread_foreign_clusters(self.ledger, run, self.settings.sources, found.foreign_clusters)
         return previous, replace(
             found,
             warnings=(*sorted(warnings.values()), *others.warnings),

@@ -10,17 +10,19 @@ from hashlib import sha256
 from typing import Literal
 
 from gpufleet.adapter.source import Source
+from gpufleet.clouds import cloud_named
 from gpufleet.config import Config
 from gpufleet.errors import StoreError
-from gpufleet.model.head import FRESH_INTERVALS, Head
+from gpufleet.model.head import FRESH_INTERVALS, BlindSpot, Head
 from gpufleet.model.kinds import MACHINE_KINDS
-from gpufleet.model.observation import Lockout, Move, Run
+from gpufleet.model.observation import ForeignCluster, Lockout, Move, Run
 from gpufleet.model.scope import Scope
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.failures import BadCredentials, CloudError, Denied
 from gpufleet.support.threads import run_each
 from gpufleet.support.values import counted, distinct
+from gpufleet.sync.discover import leads_to
 
 Role = Literal["stack", "guest", "heir"]
 """Who syncs: the deployed stack, anyone else, or someone who takes a scope over from a stack that is gone."""
@@ -125,6 +127,28 @@ class OtherScopes:
         clusters = (held for each in snapshots for held in each.values())
         managed = (held for held in clusters if held.cluster.kind not in MACHINE_KINDS)
         return {node.instance_id for held in managed for node in held.nodes.values()}
+
+
+def unread_foreign_clusters(
+    ledger: Ledger, run: Run, sources: Sequence[Source], clusters: Sequence[ForeignCluster]
+) -> list[BlindSpot]:
+    """A blind spot for each cluster that machines were left to, and that nothing reads."""
+    cloud = cloud_named(run.scope.cloud)
+
+    def is_configured(cluster: ForeignCluster) -> bool:
+        """Its scope may be having its first sync just now, and reports its own failures."""
+        with suppress(StoreError):  # Discovery reports its own damage.
+            return cluster.scope is not None and any(
+                leads_to(ledger, source, cluster.scope) and cluster.kind in cloud.kinds_of(source)
+                for source in sources
+            )
+        return False
+
+    doubtful = [cluster for cluster in clusters if not is_configured(cluster)]
+    scopes = [scope for scope in ledger.scopes() if scope.cloud == cloud.name] if doubtful else []
+    reads = [head.reads for head in ledger.heads_of(scopes, Damage()) if not head.retired]
+    fresh = {id for each in reads for id in each.clusters if not each.is_stale(run.time, id)}
+    return [cluster.blind_spot for cluster in doubtful if cluster.cluster_id not in fresh]
 
 
 def account_lockout(ledger: Ledger, run: Run, head: Head, error: CloudError) -> Lockout | None:

@@ -13,6 +13,11 @@ class YandexCluster(Model):
 
 class YandexGroup(Model):
     cloud: Literal["yandex"] = "yandex"
+    folder_id: Text = None
+    """The folder of its instance group, which may be another than its GPU cluster's."""
+    instance_group_id: Text = None
+    node_group_id: Text = None
+    """Set for a node group of Managed Kubernetes."""
 
 
 class YandexVolume(Model):

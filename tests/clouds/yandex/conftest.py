@@ -1,13 +1,12 @@
-from types import SimpleNamespace
-
 import pytest
 
 from gpufleet.adapter.caller import Caller
 from gpufleet.adapter.catalogue import Catalogue
+from gpufleet.adapter.last_known import Known
 from gpufleet.clouds.yandex import CLOUD
 from gpufleet_sim.server import simulate
 
-NOTHING_KNOWN = SimpleNamespace(group=lambda id: None)
+NOTHING_KNOWN = Known({})
 
 
 @pytest.fixture

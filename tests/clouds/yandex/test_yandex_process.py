@@ -30,7 +30,7 @@ print(json.dumps({"names": names, "before": before, "after": list(sys.modules)})
 """
 BUNDLED = re.compile(
     r"yandex(\.cloud(\.\w+_pb2|\.(access|api|operation)(\.\w+)?|\.maintenance(\.v2(\.\w+)?)?"
-    r"|\.(compute|iam|resourcemanager)(\.v1(\.\w+)?)?)?)?"
+    r"|\.(compute|iam|resourcemanager)(\.v1(\.instancegroup)?(\.\w+)?)?)?)?"
 )
 
 

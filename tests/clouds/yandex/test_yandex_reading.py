@@ -11,7 +11,7 @@ from gpufleet_sim.world import CANARY
 FOLDER = "b1gsimulated00000001"
 
 
-def test_a_sync_costs_two_calls_per_folder_and_one_per_thousand_members(world, server, read):
+def test_gpu_clusters_cost_two_calls_per_folder_and_one_per_thousand_members(world, server, read):
     world.add_cluster("yandex", "small", 3)
     world.add_cluster("yandex", "large", 1001)
     assert [len(each.nodes) for each in read()] == [3, 1001]
@@ -40,7 +40,9 @@ def test_a_group_is_unchanged_while_its_cluster_is_empty(world, read):
     (before,) = read()[0].groups
     world.resize(cluster, 0)
     assert (before.machine_type, before.gpu_model, before.gpus_per_node) == ("gpu-standard-v3", "A100", 8)
-    assert read(known=SimpleNamespace(group={before.id: before}.get))[0].groups == [before]
+    assert read(known=SimpleNamespace(group={before.id: before}.get, groups=lambda id: [before]))[
+        0
+    ].groups == [before]
     assert read()[0].groups[0].machine_type is None
 
 

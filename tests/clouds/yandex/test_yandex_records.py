@@ -23,7 +23,7 @@ NOT_KEPT = re.compile(
 
 def records(cluster=None, *members):
     known = SimpleNamespace(group=lambda id: None)
-    return normalize("b1gfolder", cluster or GpuCluster(id="c1"), members, {}, Catalogue("yandex"), known)
+    return normalize("b1gfolder", cluster or GpuCluster(id="c1"), members, {}, {}, Catalogue("yandex"), known)
 
 
 def node_of(**fields):

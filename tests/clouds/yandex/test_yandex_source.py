@@ -79,7 +79,7 @@ def test_detection_follows_the_environment(monkeypatch, home):
 
 def test_a_source_declares_only_the_calls_it_makes():
     def extra(**keys):
-        always = {"GpuClusterService.List", "GpuClusterService.ListInstances", "MaintenanceService.List"}
+        always = {each.name for each in CLOUD.operations if each.grant in ("compute.auditor", "k8s.viewer")}
         return {each.name for each in CLOUD.operations_of(source(**keys))} ^ always
 
     assert extra(clouds="b1g2") == {"IamTokenService.Create", "FolderService.List"}
@@ -94,17 +94,19 @@ def test_the_role_may_get_a_token_for_one_audience_and_nothing_else():
     assert CLOUD.role_statements(source()) == []
 
 
-def test_the_policy_is_a_script_that_grants_only_auditor_roles():
+def test_the_policy_is_a_script_that_grants_only_roles_that_read():
     script = CLOUD.policy([source(), source(), source(folders=[], clouds="b1g2", service_account="aje1")])
     variables = "SERVICE_ACCOUNT_ID=aje9 AWS_ISSUER=https://issuer.invalid AWS_ROLE_ARN=arn:role"
     stand_ins = f'{variables}; yc() {{ echo "$*" >&2; }}; jq() {{ cat; echo fed1; }}\n'
     ran = subprocess.run(["sh", "-ec", stand_ins + script], capture_output=True, text=True, check=True)
     *grants, federation, credential = ran.stderr.splitlines()
-    binding = "resource-manager {} add-access-binding {} --role {}.auditor --subject serviceAccount:{}"
+    binding = "resource-manager {} add-access-binding {} --role {} --subject serviceAccount:{}"
     assert grants == [
-        binding.format("folder", "b1gone", "compute", "aje9"),
-        binding.format("cloud", "b1g2", "compute", "aje1"),
-        binding.format("cloud", "b1g2", "resource-manager", "aje1"),
+        binding.format("folder", "b1gone", "compute.auditor", "aje9"),
+        binding.format("folder", "b1gone", "k8s.viewer", "aje9"),
+        binding.format("cloud", "b1g2", "compute.auditor", "aje1"),
+        binding.format("cloud", "b1g2", "k8s.viewer", "aje1"),
+        binding.format("cloud", "b1g2", "resource-manager.auditor", "aje1"),
     ]
     assert "--audiences aje1" in federation
     assert credential.endswith("arn:role --federation-id fed1 --service-account-id aje1")

@@ -1,4 +1,4 @@
-"""Yandex Cloud: GPU clusters and their instances, over gRPC."""
+"""Yandex Cloud: GPU clusters, every other GPU instance and reserved pools, over gRPC."""
 
 import os
 from collections.abc import Sequence
@@ -10,10 +10,17 @@ from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.adapter.source import VM
 from gpufleet.clouds.yandex import permissions, yc
 from gpufleet.clouds.yandex.source import INSTALLATIONS, LOGIN_VARIABLES, YandexSource
+from gpufleet.model.observation import Traits
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import BadCredentials
 from gpufleet.support.redaction import HIDDEN, looks_secret
 from gpufleet_schemas import Cluster, Node
+
+_CONSOLE_PAGES = {
+    permissions.GPU_CLUSTER: "compute/gpu-cluster",
+    permissions.INSTANCE_GROUP: "compute/instance-group",
+    permissions.KUBERNETES: "managed-kubernetes/cluster",
+}
 
 
 class Yandex(Cloud[YandexSource]):
@@ -24,11 +31,17 @@ class Yandex(Cloud[YandexSource]):
     source_model = YandexSource
     operations = permissions.OPERATIONS
     concurrency = 32  # Clusters are small and many, and all calls share one connection.
+    kinds = (permissions.GPU_CLUSTER,)
+    clusters_in_words = "GPU clusters"
+    machine_kinds = permissions.MACHINE_KINDS
+    reservation_operations = (permissions.LIST_RESERVED_POOLS,)
+    # An instance says itself whether it is in a GPU cluster, and that is fixed when it is created.
+    traits = Traits(lists_managed_machines=False, rolling_kinds=(*kinds, *machine_kinds))
 
     def connect(self, source: YandexSource, secret: str | None) -> Session:
         from gpufleet.clouds.yandex.reader import YandexSession
 
-        return YandexSession(source, secret)
+        return YandexSession(source, secret, self.operations_of(source))
 
     def detect(self) -> dict[str, Any] | None:
         try:
@@ -53,10 +66,10 @@ class Yandex(Cloud[YandexSource]):
         return table
 
     def policy(self, sources: Sequence[YandexSource]) -> str:
-        return permissions.policy(sources)
+        return permissions.policy(sources, self.kinds_of)
 
     def operations_of(self, source: YandexSource) -> tuple[Operation, ...]:
-        return permissions.operations_of(source)
+        return permissions.operations_of(source, self.kinds_of(source))
 
     def role_statements(self, source: YandexSource) -> list[dict[str, Any]]:
         return permissions.role_statements(source)
@@ -65,14 +78,14 @@ class Yandex(Cloud[YandexSource]):
         record = node or cluster
         # With no record to give a region, the folder's ID tells: Kazakhstan's start with ao7.
         kazakh = ((record and record.region) or scope.account).startswith(("kz", "ao7"))
-        folder, page = scope.account, ""
+        folder, page = scope.account, "compute"
         if node and node.instance_id:
             folder = getattr(node.details, "folder_id", None) or folder
-            page = f"/instance/{quote(node.instance_id, safe='')}"
-        elif cluster:
-            page = f"/gpu-cluster/{quote(cluster.native_id, safe='')}"
+            page = f"compute/instance/{quote(node.instance_id, safe='')}"
+        elif cluster and cluster.kind in _CONSOLE_PAGES:
+            page = f"{_CONSOLE_PAGES[cluster.kind]}/{quote(cluster.native_id, safe='')}"
         console = INSTALLATIONS["kz" if kazakh else "ru"].console
-        return f"{console}/folders/{quote(folder, safe='')}/compute{page}"
+        return f"{console}/folders/{quote(folder, safe='')}/{page}"
 
 
 CLOUD = Yandex()

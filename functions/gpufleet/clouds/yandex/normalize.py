@@ -1,4 +1,4 @@
-"""Turns a GPU cluster and its members into records. Pure."""
+"""Turns GPU clusters, instances and reserved pools into records. Pure."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 
 from yandex.cloud.compute.v1.gpu_cluster_pb2 import GpuCluster
 from yandex.cloud.compute.v1.instance_pb2 import AttachedDisk, AttachedLocalDisk, Instance, NetworkInterface
+from yandex.cloud.compute.v1.reserved_instance_pool_pb2 import ReservedInstancePool
 from yandex.cloud.maintenance.v2.common_pb2 import Maintenance
 
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.interface import ClusterRead
 from gpufleet.adapter.last_known import Known, shared_or_last
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet.adapter.owners import Place
+from gpufleet.clouds.yandex.permissions import GPU_CLUSTER
+from gpufleet.model.kinds import DEFAULT_GROUP
+from gpufleet_schemas import Cluster, Group, Node, Reservation
 from gpufleet_schemas.details.yandex import YandexCluster, YandexGroup, YandexNode
 
 Fields = dict[str, Any]
 
-GROUP = "default"
+CLUSTER_LABEL = "managed-kubernetes-cluster-id"
+NODE_GROUP_LABEL = "managed-kubernetes-node-group-id"
 _CLUSTER_STATES: dict[str | None, str] = {
     "CREATING": "provisioning",
     "READY": "ready",
@@ -35,6 +40,7 @@ _NODE_STATES: dict[str | None, str] = {
     "CRASHED": "failed",
     "DELETING": "terminating",
 }
+_POOL_STATES: dict[str | None, str] = {"CREATING": "scheduled", "DELETING": "ended"}
 # A group's fields, and the members' fields that they come from.
 _SHARED_BY_MEMBERS = ("machine_type", "gpu_model", "gpus_per_node", "purchase_option")
 
@@ -48,6 +54,7 @@ class Notice(NamedTuple):
 
 
 _NO_NOTICE = Notice()
+_DEFAULT: Fields = {"name": DEFAULT_GROUP, "dynamic": False, "details": YandexGroup()}
 
 
 def notices_in(maintenances: Iterable[Maintenance]) -> dict[str, Notice]:
@@ -80,58 +87,117 @@ def record_id(native_id: str) -> str:
     return f"yandex:{native_id}"
 
 
+def node_group_of(raw: Any) -> str:
+    """The ID of the Kubernetes node group of an instance or an instance group, if it has one."""
+    return str(raw.labels.get(NODE_GROUP_LABEL, ""))
+
+
 def normalize(
     folder: str,
     raw: GpuCluster,
     members: Iterable[Instance],
     notices: Mapping[str, Notice],
+    node_groups: Mapping[str, Fields],
     catalogue: Catalogue,
     known: Known,
 ) -> ClusterRead:
+    """`node_groups` has the fields of a group for each ID that a member's label names."""
     cluster = _cluster(folder, raw)
-    nodes = [_node(cluster, member, notices.get(member.id, _NO_NOTICE), catalogue) for member in members]
-    return ClusterRead(cluster, [_group(cluster, nodes, known)], nodes)
+    pools = {"": _DEFAULT, **node_groups}
+    places = {key: _place(cluster, fields) for key, fields in pools.items()}
+    by_pool: dict[str, list[Node]] = {key: [] for key in node_groups or pools}
+    for member in members:
+        key = node_group_of(member)
+        by_pool.setdefault(key, []).append(node(places[key], member, notices, catalogue, raw.id))
+    nodes = [each for some in by_pool.values() for each in some]
+    return ClusterRead(
+        cluster,
+        [_group(cluster, pools[key], some, known) for key, some in by_pool.items()],
+        nodes,
+        undivided=_group(cluster, _DEFAULT, nodes, known) if node_groups else None,
+    )
+
+
+def described(raw: Any, states: Mapping[str | None, str]) -> Fields:
+    """The fields of `Cluster` that GPU clusters, instance groups and Kubernetes clusters all have."""
+    status = _enum_name(raw, "status")
+    return {
+        "name": raw.name,
+        "description": raw.description,
+        "state": states.get(status, "unknown"),
+        "native_state": status,
+        "labels": dict(raw.labels),
+        "created_at": _created(raw),
+    }
 
 
 def _cluster(folder: str, raw: GpuCluster) -> Cluster:
-    status = _enum_name(raw, "status")
     return Cluster(
         id=record_id(raw.id),
         cloud="yandex",
         account=folder,
         region=_region(raw.zone_id),
-        name=raw.name,
-        kind="gpu_cluster",
+        kind=GPU_CLUSTER,
         native_id=raw.id,
         zone=raw.zone_id,
-        description=raw.description,
-        state=_CLUSTER_STATES.get(status, "unknown"),
-        native_state=status,
         interconnect=(_enum_name(raw, "interconnect_type") or "").lower(),
-        labels=dict(raw.labels),
-        created_at=_created(raw),
         details=YandexCluster(subnets=raw.subnets or None),
+        **described(raw, _CLUSTER_STATES),
     )
 
 
-def _group(cluster: Cluster, nodes: Sequence[Node], known: Known) -> Group:
-    group_id = f"{cluster.id}/{GROUP}"
-    last = known.group(group_id)
-    return Group(
-        id=group_id,
+def _place(cluster: Cluster, group: Fields) -> Place:
+    return Place(
         cloud="yandex",
         account=cluster.account,
         region=cluster.region,
-        name=GROUP,
         cluster_id=cluster.id,
         cluster_name=cluster.name,
-        role="compute",
-        details=YandexGroup(),
-        **{field: shared_or_last(nodes, last, field) for field in _SHARED_BY_MEMBERS},
+        group=group["name"],
+        dynamic=group["dynamic"],
     )
 
 
-def _node(cluster: Cluster, raw: Instance, notice: Notice, catalogue: Catalogue) -> Node:
+def _group(cluster: Cluster, fields: Fields, nodes: Sequence[Node], known: Known) -> Group:
+    id = f"{cluster.id}/{fields['name']}"
+    last = known.group(id)
+    shared = {field: shared_or_last(nodes, last, field) for field in _SHARED_BY_MEMBERS}
+    # A place's `group` is no field of a group.
+    place = {name: value for name, value in _place(cluster, fields).items() if name != "group"}
+    return Group.model_validate(fields | shared | place | {"id": id, "role": "compute"})
+
+
+def reservation(folder: str, raw: ReservedInstancePool, catalogue: Catalogue) -> Reservation:
+    gpus = catalogue.gpus(raw.platform_id, raw.resources_spec.gpus)
+    return Reservation(
+        id=record_id(raw.id),
+        cloud="yandex",
+        account=folder,
+        region=_region(raw.zone_id),
+        zone=raw.zone_id,
+        name=raw.name,
+        kind="reserved_instance_pool",
+        native_id=raw.id,
+        state=_POOL_STATES.get(_enum_name(raw, "status"), "active"),
+        machine_type=raw.platform_id,
+        gpu_model=gpus["gpu_model"],
+        gpus_per_node=gpus["gpu_count"],
+        # Slots that are pending or unavailable can run nothing, and are not billed.
+        reserved_nodes=max(0, raw.size - raw.slot_stats.pending - raw.slot_stats.unavailable),
+        used_nodes=raw.slot_stats.used if raw.HasField("slot_stats") else None,
+        starts_at=_created(raw),
+        labels=dict(raw.labels),
+    )
+
+
+def node(
+    place: Place,
+    raw: Instance,
+    notices: Mapping[str, Notice],
+    catalogue: Catalogue,
+    gpu_cluster: str | None = None,
+) -> Node:
+    notice, pool = notices.get(raw.id, _NO_NOTICE), raw.reserved_instance_pool_id
     status, details = _enum_name(raw, "status"), _node_details(raw)
     state = _NODE_STATES.get(status, "unknown")
     if notice.under_way and state not in ("failed", "terminating"):
@@ -139,13 +205,8 @@ def _node(cluster: Cluster, raw: Instance, notice: Notice, catalogue: Catalogue)
     addresses = (interface.ipv4_address for interface in details.network_interfaces)
     return Node(
         id=record_id(raw.id),
-        cloud="yandex",
-        account=cluster.account,
-        region=_region(raw.zone_id) or cluster.region,
+        **{**place, "region": _region(raw.zone_id) or place["region"]},
         name=raw.name,
-        cluster_id=cluster.id,
-        cluster_name=cluster.name,
-        group=GROUP,
         role="compute",
         instance_id=raw.id,
         zone=raw.zone_id,
@@ -154,10 +215,12 @@ def _node(cluster: Cluster, raw: Instance, notice: Notice, catalogue: Catalogue)
         state_reason=notice.under_way if state == "maintenance" else None,
         machine_type=raw.platform_id,
         **catalogue.gpus(raw.platform_id, raw.resources.gpus if raw.HasField("resources") else None),
-        hostname=raw.fqdn,
+        # Kubernetes calls a node by its short name. A GPU cluster's nodes have always had the long one.
+        hostname=raw.fqdn.partition(".")[0] if node_group_of(raw) and not gpu_cluster else raw.fqdn,
         private_ip=next(filter(None, addresses), None),
-        purchase_option=_purchase_option(raw),
-        fabric_id=cluster.native_id,
+        purchase_option=purchase_option(raw),
+        reservation_id=record_id(pool) if pool else None,
+        fabric_id=gpu_cluster,
         physical_host_id=raw.host_id,
         maintenance_at=notice.start,
         labels=dict(raw.labels),
@@ -166,7 +229,8 @@ def _node(cluster: Cluster, raw: Instance, notice: Notice, catalogue: Catalogue)
     )
 
 
-def _purchase_option(raw: Instance) -> str:
+def purchase_option(raw: Any) -> str:
+    """Of an instance, or an instance group's template."""
     if raw.scheduling_policy.preemptible:
         return "spot"
     return "reserved" if raw.reserved_instance_pool_id else "on_demand"
@@ -176,7 +240,7 @@ def _region(zone: str) -> str:
     return zone.rpartition("-")[0]
 
 
-def _created(raw: GpuCluster | Instance) -> datetime | None:
+def _created(raw: Any) -> datetime | None:
     return raw.created_at.ToDatetime(UTC) if raw.HasField("created_at") else None
 
 

@@ -1,69 +1,65 @@
-"""Finds a source's folders, and reads each: its clusters, then their members and its maintenance at once."""
+"""Finds a source's folders, and reads each: its GPU clusters, its other machines and its reserved pools."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence, Set
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from yandex.cloud.compute.v1.gpu_cluster_service_pb2 import (
-    ListGpuClusterInstancesRequest,
-    ListGpuClustersRequest,
-)
-from yandex.cloud.compute.v1.gpu_cluster_service_pb2_grpc import GpuClusterServiceStub
-from yandex.cloud.compute.v1.maintenance_service_pb2_grpc import MaintenanceServiceStub
-from yandex.cloud.maintenance.v2.common_pb2 import ListMaintenancesRequest
-
-from gpufleet.adapter.caller import Caller, Shared
+from gpufleet.adapter.caller import Caller, Operation, Shared
 from gpufleet.adapter.catalogue import Catalogue
 from gpufleet.adapter.discovery import Search
-from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.interface import ClusterRead, Listed, Machine, Reader, Session
 from gpufleet.adapter.last_known import Known
+from gpufleet.adapter.owners import Owners
+from gpufleet.clouds.yandex import calls
 from gpufleet.clouds.yandex.api import Api, Rpc
 from gpufleet.clouds.yandex.auth import Auth
-from gpufleet.clouds.yandex.normalize import Notice, last_notices, normalize, notices_in, record_id
+from gpufleet.clouds.yandex.normalize import (
+    Notice,
+    last_notices,
+    node,
+    normalize,
+    notices_in,
+    record_id,
+    reservation,
+)
 from gpufleet.clouds.yandex.permissions import (
+    GET_CLUSTER,
+    GPU_CLUSTER,
     LIST_CLOUDS,
-    LIST_CLUSTERS,
     LIST_FOLDERS,
-    LIST_INSTANCES,
     LIST_MAINTENANCES,
+    LIST_MEMBERS,
+    MACHINE_KINDS,
 )
-from gpufleet.clouds.yandex.source import YandexSource
+from gpufleet.clouds.yandex.pools import PoolReader
+from gpufleet.clouds.yandex.source import INSTALLATIONS, YandexSource
+from gpufleet.model.head import BlindSpot
+from gpufleet.model.observation import ForeignCluster
 from gpufleet.model.scope import Scope
-from gpufleet.support.failures import Denied, Gone, Meaning
+from gpufleet.support.failures import Denied, Gone
+from gpufleet.support.values import counted
+from gpufleet_schemas import Reservation
 
-# An unknown parent is never proof of a deletion: its ID may be mistyped, or belong to the other installation.
-_UNKNOWN_PARENT: dict[int, Meaning] = dict.fromkeys(
-    (400, 404),
-    partial(
-        Denied, advice="Check the ID and `installation`. `gpufleet retire` ends a deleted folder's scope."
-    ),
+# The filter names what to leave out, so that a GPU platform that is newer than this list is still seen.
+_CPU_PLATFORMS = (
+    "standard-v1",
+    "standard-v2",
+    "standard-v3",
+    "standard-v4a",
+    "amd-v1",
+    "highfreq-v3",
+    "highfreq-v4a",
 )
-_CLUSTERS = Rpc(
-    LIST_CLUSTERS, "compute", GpuClusterServiceStub, ListGpuClustersRequest, _UNKNOWN_PARENT, "gpu_clusters"
-)
-# A cluster's members can live in other folders, so the folder's own instances would not do.
-_MEMBERS = Rpc(
-    LIST_INSTANCES, "compute", GpuClusterServiceStub, ListGpuClusterInstancesRequest, {404: Gone}, "instances"
-)
-_NEEDS_A_ROLE = partial(
-    Denied,
-    advice=f"If `{LIST_MAINTENANCES.grant}` is granted on the folder, try `compute.viewer`, "
-    "which also shows instance metadata.",
-)
-_MAINTENANCES = Rpc(
-    LIST_MAINTENANCES,
-    "compute",
-    MaintenanceServiceStub,
-    ListMaintenancesRequest,
-    dict.fromkeys((403, 404), _NEEDS_A_ROLE),
-    "maintenances",
-)
+_NOT_CPU = "platform_id NOT IN ({})".format(", ".join(f'"{name}"' for name in _CPU_PLATFORMS))
 
 
 class YandexSession(Session):
-    def __init__(self, source: YandexSource, secret: str | None) -> None:
+    def __init__(self, source: YandexSource, secret: str | None, operations: Collection[Operation]) -> None:
         self._source = source
+        self.operations, self.region = operations, INSTALLATIONS[source.installation].region
         self._api = Api(source)
         self._auth = Auth(source, secret, self._api)
 
@@ -73,10 +69,16 @@ class YandexSession(Session):
         return search.whole([Scope("yandex", folder) for folder in sorted({*self._source.folders, *found})])
 
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
-        return FolderReader(partial(self._list, caller), caller, scope.account, catalogue)
+        return FolderReader(self, scope, caller, catalogue)
 
-    def _list(self, caller: Caller, rpc: Rpc, **parent: str) -> list[Any]:
+    def list_all(self, caller: Caller, rpc: Rpc, **parent: str) -> list[Any]:
         return self._auth.with_token(caller, partial(self._api.list, rpc, caller, parent))
+
+    def get(self, caller: Caller, rpc: Rpc, **fields: str) -> Any:
+        def call(token: str) -> Any:
+            return caller.call(rpc.operation, lambda: self._api.send(rpc, fields, caller.timeout, token))
+
+        return self._auth.with_token(caller, call)
 
     def _discover(self, caller: Caller, search: Search) -> list[str]:
         """Folders that are being deleted are kept: that takes days, and their clusters' end must be seen."""
@@ -87,14 +89,14 @@ class YandexSession(Session):
 
         source, service = self._source, "resource-manager"
         list_clouds = Rpc(
-            LIST_CLOUDS, service, CloudServiceStub, ListCloudsRequest, _UNKNOWN_PARENT, "clouds"
+            LIST_CLOUDS, service, CloudServiceStub, ListCloudsRequest, calls.UNKNOWN_PARENT, "clouds"
         )
         list_folders = Rpc(
-            LIST_FOLDERS, service, FolderServiceStub, ListFoldersRequest, _UNKNOWN_PARENT, "folders"
+            LIST_FOLDERS, service, FolderServiceStub, ListFoldersRequest, calls.UNKNOWN_PARENT, "folders"
         )
         clouds: dict[str, str | None] = dict.fromkeys(source.clouds)
         if source.lists_clouds:
-            found = self._list(caller, list_clouds, organization_id=source.organization or "")
+            found = self.list_all(caller, list_clouds, organization_id=source.organization or "")
             if not found:
                 # Missing rights shorten this listing rather than fail it.
                 raise Denied(
@@ -106,7 +108,7 @@ class YandexSession(Session):
             clouds |= {cloud.id: cloud.name for cloud in found}
 
         def folders_of(cloud: str) -> list[str]:
-            folders = self._list(caller, list_folders, cloud_id=cloud)
+            folders = self.list_all(caller, list_folders, cloud_id=cloud)
             return [each.id for each in folders if source.admits(each.id, each.name, cloud, clouds[cloud])]
 
         # An excluded cloud is not asked, so that one closed to these credentials is no error.
@@ -116,31 +118,90 @@ class YandexSession(Session):
 
 
 class FolderReader(Reader):
-    def __init__(
-        self, list_all: Callable[..., list[Any]], caller: Caller, folder: str, catalogue: Catalogue
-    ) -> None:
-        self._list_all = list_all
+    def __init__(self, session: YandexSession, scope: Scope, caller: Caller, catalogue: Catalogue) -> None:
+        self._session, self._list_all = session, partial(session.list_all, caller)
         self._caller, self._shared = caller, Shared(caller)
-        self._folder = folder
-        self._catalogue = catalogue
+        self._scope, self._folder, self._catalogue = scope, scope.account, catalogue
+        self._pools = PoolReader(self._list_all, caller, catalogue, session.operations)
+        self._in_gpu_clusters: list[Any] = []
+        """Those of the folder's instances that `list_machines` has left to their GPU clusters."""
 
     def list_clusters(self) -> list[Listed]:
-        clusters = self._list_all(_CLUSTERS, folder_id=self._folder)
+        clusters = self._list_all(calls.CLUSTERS, folder_id=self._folder)
         return [Listed(record_id(cluster.id), cluster.name or None, cluster) for cluster in clusters]
 
     def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
         own_notices = self._start_notices(self._folder)
         try:
-            members = self._list_all(_MEMBERS, gpu_cluster_id=listed.raw.id)
+            found = self._list_all(calls.MEMBERS, gpu_cluster_id=listed.raw.id)
+            members = list({member.id: member for member in found}.values())
+            node_groups = self._pools.in_gpu_cluster(listed.id, members, known)
         finally:
             # A process that exits while a thread is inside gRPC's native code may abort.
             wait([own_notices], self._caller.remaining)
-        started = {folder: self._start_notices(folder) for folder in set(map(self._folder_of, members))}
+        notices = self._notices(members, [listed.id], known)
+        return normalize(self._folder, listed.raw, members, notices, node_groups, self._catalogue, known)
+
+    def list_machines(self) -> list[Machine]:
+        found = self._list_all(calls.INSTANCES, folder_id=self._folder, filter=_NOT_CPU)
+        instances = {each.id: each for each in found if each.resources.gpus}.values()
+        self._in_gpu_clusters = [each for each in instances if each.gpu_settings.gpu_cluster_id]
+        return [Machine(each.id, each) for each in instances if not each.gpu_settings.gpu_cluster_id]
+
+    def read_machines(self, machines: Sequence[Machine], known: Known) -> list[ClusterRead]:
+        instances = [machine.raw for machine in machines]
+        if instances:
+            self._start_notices(self._folder)
+        claims, pools, unanswered = self._pools.in_folder(
+            self._folder, instances + self._in_gpu_clusters, known
+        )
+        notices = self._notices(
+            instances, [held.cluster.id for held in known.clusters_of(MACHINE_KINDS)], known
+        )
+        owners = Owners(self._scope, known, self._catalogue, pools, unanswered, self._session.region)
+        places = (
+            owners.place(raw.id, raw.platform_id, filter(None, [claims.get(raw.id)])) for raw in instances
+        )
+        return owners.clusters(
+            [node(place, raw, notices, self._catalogue) for place, raw in zip(places, instances, strict=True)]
+        )
+
+    def foreign_clusters(self, own: Set[str]) -> list[ForeignCluster]:
+        counts = Counter(each.gpu_settings.gpu_cluster_id for each in self._in_gpu_clusters)
+        foreign = sorted(id for id in counts if record_id(id) not in own)
+        return self._caller.map(lambda id: self._foreign(id, counts[id]), foreign)
+
+    def list_reservations(self, operation: Operation) -> list[Reservation]:
+        pools = self._list_all(calls.RESERVED_POOLS, folder_id=self._folder)
+        return [reservation(self._folder, raw, self._catalogue) for raw in pools if raw.resources_spec.gpus]
+
+    def _foreign(self, id: str, machines: int) -> ForeignCluster:
+        def fetch() -> str | None:
+            # A refusal is no news: the blind spot tells of it, unless other credentials read the cluster.
+            with suppress(Denied, Gone):
+                return str(self._session.get(self._caller, calls.CLUSTER, gpu_cluster_id=id).folder_id)
+            return None
+
+        folder = self._caller.optional(GET_CLUSTER, fetch)
+        where = f"its folder, {folder}," if folder else "its folder"
+        spot = BlindSpot(
+            LIST_MEMBERS.name,
+            f"{counted(machines, 'GPU machine')} in another folder's GPU cluster {id} cannot be counted",
+            f"Add {where} to a source, and grant `{LIST_MEMBERS.grant}` there.",
+        )
+        return ForeignCluster(record_id(id), GPU_CLUSTER, Scope("yandex", folder) if folder else None, spot)
+
+    def _notices(self, instances: Sequence[Any], clusters: Iterable[str], known: Known) -> dict[str, Notice]:
+        """By instance id. Where a folder does not answer, the last known nodes of these clusters do."""
+        started = {folder: self._start_notices(folder) for folder in set(map(self._folder_of, instances))}
         answers = {folder: self._caller.result(future) for folder, future in started.items()}
-        last = dict(last_notices(listed.id, known)) if None in answers.values() else {}
+        last = (
+            dict(each for id in clusters for each in last_notices(id, known))
+            if None in answers.values()
+            else {}
+        )
         by_folder = {folder: last if answer is None else answer for folder, answer in answers.items()}
-        notices = {m.id: notice for m in members if (notice := by_folder[self._folder_of(m)].get(m.id))}
-        return normalize(self._folder, listed.raw, members, notices, self._catalogue, known)
+        return {m.id: notice for m in instances if (notice := by_folder[self._folder_of(m)].get(m.id))}
 
     def _folder_of(self, member: Any) -> str:
         return member.folder_id or self._folder
@@ -149,6 +210,6 @@ class FolderReader(Reader):
         """It gives None if the call fails. No node is then marked `pending`, since that may last for good."""
 
         def fetch() -> dict[str, Notice]:
-            return notices_in(self._list_all(_MAINTENANCES, folder_id=folder))
+            return notices_in(self._list_all(calls.MAINTENANCES, folder_id=folder))
 
         return self._shared.start(folder, partial(self._caller.optional, LIST_MAINTENANCES, fetch))

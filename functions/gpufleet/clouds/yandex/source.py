@@ -24,14 +24,18 @@ _ID = re.compile(r"[a-z0-9]{20}|(?=.*\d)[a-z0-9]{1,50}")
 class Installation(NamedTuple):
     domain: str
     console: str
+    region: str
     token_url: str | None
 
 
 INSTALLATIONS = {
     "ru": Installation(
-        "api.cloud.yandex.net", "https://console.yandex.cloud", "https://auth.yandex.cloud/oauth/token"
+        "api.cloud.yandex.net",
+        "https://console.yandex.cloud",
+        "ru-central1",
+        "https://auth.yandex.cloud/oauth/token",
     ),
-    "kz": Installation("api.yandexcloud.kz", "https://kz.console.yandex.cloud", None),
+    "kz": Installation("api.yandexcloud.kz", "https://kz.console.yandex.cloud", "kz1", None),
 }
 
 
