@@ -185,7 +185,7 @@ def _named_at_last(differences: Differences) -> Iterator[str]:
     """The ids of what differs only because a pool that went by its id has been given its name."""
     unnamed = {each.latest.id for each in differences.groups if not each.after and each.latest.pending}
     for each in differences.nodes if unnamed else ():
-        if each.before and each.after and each.changes.keys() - {"cluster_name"} == {"group"}:
+        if each.before and each.after and each.changes.keys() - {"cluster_name", "dynamic"} == {"group"}:
             old, new = (f"{node.cluster_id}/{node.group}" for node in (each.before, each.after))
             yield from (each.after.id, old, new) if old in unnamed else ()
 

@@ -204,7 +204,7 @@ def test_a_size_declared_for_default_keeps_a_gpu_cluster_whole_until_it_is_remov
 
 def test_the_released_grant_gives_every_machine_and_size_and_names_the_grant_for_the_rest(world, harness_for):
     pool_of(world, "gpu_cluster")
-    kubernetes, harness = pool_of(world, "managed_kubernetes"), harness_for("yandex")
+    kubernetes, harness = pool_of(world, "managed_kubernetes", autoscaled=True), harness_for("yandex")
     deny(harness, *(each.name for each in CLOUD.operations if each.grant == "k8s.viewer"))
     harness.configure({"kinds": ["gpu_cluster"]})
     harness.events()

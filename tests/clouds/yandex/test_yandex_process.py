@@ -40,6 +40,15 @@ def python(*arguments, input="", **variables):
     return json.loads(ran.stdout)
 
 
+def folders_in(modules):
+    return {name.split(".")[2] for name in modules if re.match(r"yandex\.cloud\.\w+\.", name)}
+
+
+def bundled_folders():
+    recipe = tomllib.loads((files("gpufleet.clouds.yandex") / "bundle.toml").read_text())
+    return set(recipe["subfolders"]["yandex/cloud"])
+
+
 @pytest.fixture
 def tls_server(tmp_path):
     """Names its one cluster after the authorization that it was sent."""
@@ -66,9 +75,13 @@ def test_sdks_load_only_on_connect_and_only_the_parts_that_are_bundled(server):
     assert not {"grpc", "yandex", "jwt", "boto3", "urllib.request"} & set(seen["before"])
     assert [name for name in seen["after"] if name.startswith("yandex") and not BUNDLED.fullmatch(name)] == []
     assert "yandex.cloud.resourcemanager.v1" in seen["after"]
-    folders = {name.split(".")[2] for name in seen["after"] if re.match(r"yandex\.cloud\.\w+\.", name)}
-    recipe = tomllib.loads((files("gpufleet.clouds.yandex") / "bundle.toml").read_text())
-    assert folders <= set(recipe["subfolders"]["yandex/cloud"])
+    assert folders_in(seen["after"]) <= bundled_folders()
+
+
+def test_the_bundle_has_what_kubernetes_stubs_load():
+    code = "from gpufleet.clouds.yandex import calls; calls.node_groups(); calls.kubernetes_clusters()"
+    loaded = python("-c", f"{code}; import json, sys; print(json.dumps(list(sys.modules)))")
+    assert "k8s" in folders_in(loaded) <= bundled_folders()
 
 
 def test_a_given_token_and_named_folders_load_no_signing_or_discovery_code(server):
