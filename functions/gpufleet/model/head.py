@@ -97,6 +97,8 @@ class Reads:
     """When the last sync began that read every cluster."""
     listing: ReadStatus = field(default_factory=ReadStatus)
     clusters: Mapping[str, ReadStatus] = field(default_factory=dict)
+    by_format_1: bool = False
+    """The last read was made by the version that wrote that format."""
     listed_kinds: tuple[str, ...] = ()
     """Where a scope has several listings, the kinds of cluster whose listing has ever answered."""
     failed_listings: Mapping[str, ReadStatus] = field(default_factory=dict)

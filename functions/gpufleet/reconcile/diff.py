@@ -22,6 +22,8 @@ from gpufleet_schemas.events import Cause
 R = TypeVar("R", bound=Cluster | Group | Node, covariant=True)
 
 _FROM_CATALOGUE = ("gpu_vendor", "gpu_model", "gpu_count", "gpu_memory_mib", "gpus_per_node")
+# The version that wrote format 1 made other values of the same replies.
+_READ_OTHERWISE = {"desired_nodes", "max_nodes", "purchase_option", "group"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +143,9 @@ def with_causes(
             cause = "config" if cluster_id in found.excluded else "cloud"
         elif before is None:
             cause = "config" if cluster_id in newly_visible else _cause_of_arrival(cluster_id, last)
-        elif difference.changes.keys() == {"desired_nodes"} and after.id in declared:
+        elif (difference.changes.keys() == {"desired_nodes"} and after.id in declared) or (
+            last.by_format_1 and difference.changes.keys() <= _READ_OTHERWISE
+        ):
             cause = "config"
         elif difference.changes.keys() == {"cluster_name"}:
             cause = renamed.get(cluster_id, "cloud")

@@ -172,6 +172,7 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {
         "cursors": {} if through is None else {FIRST_BUS: {"through": through}},
         "missing": held,
+        "by_format_1": True,
         "listed_kinds": _FORMAT_1_LISTINGS if fields.get("snapshot") else (),
     }
 

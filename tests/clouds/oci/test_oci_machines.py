@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -197,6 +198,17 @@ def test_with_the_released_grants_an_upgrade_names_its_blind_spots_and_blames_no
     harness.weather.clear()
     assert causes(harness.events()) == {"config", "enrichment"}
     assert sizes(harness) == dict.fromkeys(("rdma/workers", "rdma/pool", "plain/workers"), (2, 2))
+
+
+def test_what_the_released_version_read_otherwise_changes_by_config_once(world, harness):
+    network = world.add_cluster("oci", "network", 2, kind="cluster_network")
+    harness.events()
+    ledger = harness.fleet.ledger
+    at = ledger.head(ledger.scopes()[0])
+    ledger.swap_head(replace(at.head, reads=replace(at.head.reads, by_format_1=True)), at.version)
+    for bought, cause in (("spot", "config"), ("on_demand", "cloud")):
+        network.groups[0].purchase_option = bought
+        assert causes(harness.events()) == {cause}
 
 
 def test_a_declared_default_group_keeps_its_compute_cluster_whole(world, harness):
