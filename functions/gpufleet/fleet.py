@@ -38,7 +38,7 @@ from gpufleet_schemas.base import in_utc
 
 if TYPE_CHECKING:
     from gpufleet.access.check import Finding
-    from gpufleet.history.queries import History, Rows
+    from gpufleet.history.queries import History, Report, Rows
     from gpufleet.history.tables.compactor import Compacted
     from gpufleet.repair import Fault
     from gpufleet.sync.discover import Target
@@ -192,7 +192,7 @@ class Fleet:
         wanted = Filter.of(filters, RESERVATION_STATES)
         if at is None:
             return read_reservations(self.ledger, self.now(), wanted)
-        history, time = self.history(), parse_time(at, self.now())
+        history, time = self.history(), parse_time(at, self.now(), self.config.zone)
         return history.gathered(lambda: past_reservations(history.contents_at(time), time, wanted))
 
     def events(
@@ -210,7 +210,7 @@ class Fleet:
         self, since: When | None = None, until: When | None = None, **filters: Unpack[FilterArguments]
     ) -> EventLog:
         """For following events: each `read()` returns those that are new."""
-        start, end = parse_window(since, until, self.now())
+        start, end = parse_window(since, until, self.now(), self.config.zone)
         wanted = Filter.of(filters, RECORD_STATES + RESERVATION_STATES)
         return EventLog(self.ledger, wanted, start, None if until is None else end)
 
@@ -253,19 +253,40 @@ class Fleet:
         return self.history().find(text)
 
     def report(
-        self, name: str, since: When | None = None, until: When | None = None, by: Choice = None
-    ) -> "Rows":
-        return self.history().report(name, since, until, by or ())
+        self,
+        name: str,
+        since: When | None = None,
+        until: When | None = None,
+        by: Choice = None,
+        *,
+        month: str | None = None,
+        below: str | float | None = None,
+        **filters: Unpack[FilterArguments],
+    ) -> "Report":
+        """A list of rows. Its `notes` say what they leave out or only estimate."""
+        from gpufleet.history.reports import report_name
+
+        of_reservations = {"reservations": RESERVATION_STATES, "upcoming": RECORD_STATES + RESERVATION_STATES}
+        wanted = Filter.of(filters, of_reservations.get(report_name(name), RECORD_STATES))
+        return self.history().report(name, since, until, by or (), month=month, below=below, wanted=wanted)
 
     def sql(self, query: str) -> "Rows":
         return self.history().sql(query)
 
-    def html_report(self, since: When | None = None, until: When | None = None) -> str:
+    def html_report(
+        self,
+        since: When | None = None,
+        until: When | None = None,
+        by: Choice = None,
+        *,
+        month: str | None = None,
+        **filters: Unpack[FilterArguments],
+    ) -> str:
         """One self-contained page."""
         from gpufleet.history.html.page import render_page
 
         history = self.history()
-        return history.gathered(lambda: render_page(history, *parse_window(since, until, self.now())))
+        return history.gathered(lambda: render_page(history, since, until, by or (), month, filters))
 
     def compact(self, *, rebuild: bool = False) -> "Compacted":
         """Bring the history tables up to date and clean the store, as the deployed stack does by itself."""
@@ -283,7 +304,7 @@ class Fleet:
 
     def known_names(self, live: Sequence[PackedCluster] = ()) -> KnownNames:
         """For telling a mistyped filter from one that matches nothing just now."""
-        return KnownNames(self.ledger, self.sql, live)
+        return KnownNames(self.ledger, self.sql, self.config.owner_in, live)
 
     def history(self) -> "History":
         from gpufleet.history.queries import History

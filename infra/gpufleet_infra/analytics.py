@@ -70,7 +70,7 @@ class Analytics(Construct):
         )
         for table in tables.TABLES.values():
             self._define(table.name, self._table(table))
-        for name, query in views(self._config.rates).items():
+        for name, query in views(self._config).items():
             self._define(name, self._view(name, query))
         self.workgroup = self._workgroup()
 

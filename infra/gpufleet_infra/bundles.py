@@ -27,7 +27,9 @@ _LEFT_OUT = ("bin", ".lock", "*.dist-info/RECORD", "*.dist-info/uv_*.json", "**/
 
 
 def write_config(config: Config, folder: Path) -> None:
-    (folder / CONFIG_FILE).write_text(json.dumps(config.as_table()), encoding="utf-8")
+    # Only reports use these, and a function has neither the time zones nor every cloud to check them with.
+    table = {key: value for key, value in config.as_table().items() if key not in ("timezone", "rate")}
+    (folder / CONFIG_FILE).write_text(json.dumps(table), encoding="utf-8")
 
 
 def write_code(bundle: str, architecture: str, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import boto3
 import pytest
@@ -19,7 +20,11 @@ BUCKET = "fleet-bucket"
 SETTINGS = {
     "store": f"s3://{BUCKET}/fleet",
     "retention": "5d",  # keeps the projected days few: each costs a request to the emulator
+    "timezone": "Asia/Kolkata",
+    "owner_labels": ["Team"],
+    "owners": {"platform": "research"},
     "rate": [
+        {"gpu_model": "H100", "per_gpu_hour": 2.7183, "since": f"{datetime.now(UTC) - timedelta(days=2):%F}"},
         {"gpu_model": "H100", "per_gpu_hour": 2.5},
         {"gpu_model": "B200", "cloud": "gcp", "per_gpu_hour": 4},
     ],
@@ -66,15 +71,17 @@ def athena(aws, fleet, tmp_path_factory):
     for table in stack.all("AWS::Glue::Table").values():
         glue.create_table(DatabaseName=database["Name"], TableInput=table["TableInput"])
 
-    def run(sql, parameters=()):
+    def run(sql):
         cursor = connection.cursor()
-        rows = cursor.execute(sql, list(parameters) or None).fetchall()
+        rows = cursor.execute(sql).fetchall()
         names = [column.name for column in cursor.description]
-        return [dict(zip(names, map(zoned, row), strict=True)) for row in rows]
+        return [dict(zip(names, map(plain, row), strict=True)) for row in rows]
 
     with trino_server(tmp_path_factory.mktemp("trino"), aws, database["Name"]) as connection:
         yield run
 
 
-def zoned(value):
+def plain(value):
+    if isinstance(value, Decimal):
+        return float(value)
     return value.replace(tzinfo=UTC) if isinstance(value, datetime) else value

@@ -12,7 +12,7 @@ _OCI_IS_DOWN = range(14, 26)
 
 
 def live_through(harness):
-    """Ends with a gap and an incident still open."""
+    """Ends with a gap and an incident still open, and a cluster that has never been read."""
     world, weather = harness.world, {server.cloud: server.weather for server in harness.servers}
     train = world.add_cluster("aws", "train", 4, labels={"team": "research", "cost centre's": "7"})
     world.add_group(train, "login", 1, machine_type="ml.m5.xlarge", role="login")
@@ -21,6 +21,7 @@ def live_through(harness):
     tune = world.add_cluster("gcp", "tune", 3, labels={"team": "vision"})
     lemon, start = train.nodes[0], world.now
     tune.nodes[0].maintenance_at = start + timedelta(days=5)
+    world.add_reservation("oci", "plan", 5, used_by=rack, ends_at=start + timedelta(days=8))
     script = {
         2: lambda: world.fail(lemon, 'it\'s "broken", ошибка'),
         6: lambda: world.replace(train, lemon),
@@ -30,8 +31,13 @@ def live_through(harness):
         32: lambda: world.resize(tune, 5, state="provisioning"),
         34: lambda: world.fail(lemon),
         36: lambda: world.add_cluster("aws", "evals", 1, machine_type="ml.p4de.24xlarge"),
+        46: lambda: world.add_cluster("aws", "made-unseen", 1),
         54: lambda: world.recover(lemon),
         56: lambda: world.clusters.remove(speech),
+        60: lambda: (
+            world.add_cluster("aws", "locked", 1),
+            weather["aws"].inject("denied", "DescribeCluster", cluster="locked"),
+        ),
         58: lambda: world.fail(tune.nodes[1]),
         62: lambda: weather["gcp"].inject("denied"),
         _OCI_IS_DOWN.start: lambda: weather["oci"].inject("denied"),

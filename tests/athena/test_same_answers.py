@@ -1,17 +1,45 @@
 """Every table, view, report and documented query gives on Trino what it gives on DuckDB."""
 
+import math
 import re
 from datetime import date, timedelta
 
 import pytest
 
-from gpufleet.history.reports import REPORTS, report_query, views
-from gpufleet.history.reports.question import DIMENSIONS, Window
+from gpufleet.config.history import HistorySettings
+from gpufleet.history.reports import REPORTS, views
 from gpufleet.history.tables import TABLES
 from tests.infra.synth import ROOT
 
-SPLITS = [(), *((name,) for name in (*DIMENSIONS, "label:team")), ("day", "owner", "label:cost centre's")]
-QUESTIONS = [(name, by) for name in REPORTS for by in SPLITS if name != "upcoming" or not by]
+# Each query takes Trino seconds to plan, so these have every dimension and filter between them.
+ASKED = {
+    "whole": ((), {}),
+    "by time": (("day", "week", "month", "owner", "label:cost centre's", "label:TEAM"), {}),
+    "by place": (
+        ("cloud", "account", "region", "zone", "kind", "gpu_model", "machine_type", "purchase_option"),
+        {},
+    ),
+    "by member": (("cluster", "group", "node"), {}),
+    "filtered": (
+        (),
+        {
+            "cloud": "aws",
+            "account": "*",
+            "region": "US-*",
+            "cluster": "t[q-s]a?n",
+            "group": "[!l]*",
+            "node": "i-*",
+        }
+        | {"kind": "*", "gpu_model": "h100"},
+    ),
+    "reserved": ((), {"cluster": "rack", "kind": "*"}),
+    "owned": (("cluster",), {"owner": "research", "label": {"Team": "*"}, "state": ["ready", "failed"]}),
+}
+UNFIT = {
+    "upcoming": [name for name, (by, _) in ASKED.items() if by] + ["filtered"],
+    "reservations": ["by member", "filtered", "owned"],
+}
+QUESTIONS = [(name, asked) for name in REPORTS for asked in ASKED if asked not in UNFIT.get(name, ())]
 EXAMPLES = {
     f"{page}-{number}": sql
     for page in ("athena.md", "history.md")
@@ -25,6 +53,8 @@ def comparable(rows):
     def plain(value):
         if isinstance(value, dict):
             return sorted(value.items())
+        if isinstance(value, float) and math.isnan(value):
+            return "NaN"
         return float(f"{value:.10g}") if type(value) in (int, float) else value
 
     return [[plain(value) for value in row.values()] for row in rows]
@@ -47,21 +77,21 @@ def test_the_history_has_what_makes_reports_hard(athena):
     assert all(found.values()), found
 
 
-@pytest.mark.parametrize("name", [*TABLES, *views()])
+@pytest.mark.parametrize("name", [*TABLES, *views(HistorySettings())])
 def test_a_table_or_view_has_the_same_columns_and_rows(athena, fleet, name):
     theirs, ours = (run(f'SELECT * FROM "{name}"') for run in (athena, fleet.sql))
     assert_same_in_any_order(theirs, ours)
     assert list(theirs[0]) == list(ours[0])
 
 
-@pytest.mark.parametrize(("name", "by"), QUESTIONS, ids=[" ".join([name, *by]) for name, by in QUESTIONS])
-def test_a_report_has_the_same_rows_in_the_same_order(athena, fleet, start, name, by):
+@pytest.mark.parametrize(("name", "asked"), QUESTIONS)
+def test_a_report_has_the_same_rows_in_the_same_order(athena, fleet, start, name, asked):
     # From before the history to within its last gap, or for `upcoming`, far beyond.
     since, until = start - timedelta(minutes=90), start + timedelta(hours=240 if name == "upcoming" else 67)
-    query = report_query(name, Window(since, until, fleet.now()), by, fleet.config.rates)
-    ours = fleet.report(name, since, until, list(by))
-    assert comparable(athena(query.sql, query.parameters)) == comparable(ours)
-    assert ours or (name == "repeat-offenders" and by)  # a split can part a node's two incidents
+    by, filters = ASKED[asked]
+    ours = fleet.report(name, since, until, by, **filters)
+    assert comparable(athena(ours.query.sql)) == comparable(ours)
+    assert ours or (name == "repeat-offenders" and asked != "whole")  # Only one node has two incidents.
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

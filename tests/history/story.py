@@ -59,6 +59,9 @@ class Seen(NamedTuple):
     records: dict
     read: set
     """The clusters whose read was accepted."""
+    listed: set | None
+    """The clusters that are known to exist, read or not. None if the listing failed."""
+    reservations: dict
 
 
 @dataclass
@@ -75,6 +78,8 @@ class Site:
     incidents: dict = field(default_factory=dict)
     opened_in: dict = field(default_factory=dict)
     """For each incident, the place in `seen` of the sync that opened it."""
+    successors: dict = field(default_factory=dict)
+    """For each incident, the ids of the other nodes that have stood in its node's place."""
     events: list = field(default_factory=list)
     serials: count = field(default_factory=count)
 
@@ -88,21 +93,26 @@ class Site:
         return id
 
     def add_cluster(self, name, nodes=2, **fields):
-        id = self.add(Cluster, name=name, kind="hyperpod", native_id=name, state="ready", **fields)
+        id = self.add(Cluster, name=name, native_id=name, state="ready", **{"kind": "hyperpod"} | fields)
         return id, self.add_group(id, "workers", nodes)
 
-    def add_group(self, cluster_id, name, nodes, gpu_model="H100", gpus=8):
+    def add_group(self, cluster_id, name, nodes, gpu_model="H100", gpus=8, **fields):
         inside = {"cluster_id": cluster_id, "cluster_name": self.records[cluster_id].name}
-        id = self.add(
-            Group, name=name, desired_nodes=nodes, gpu_model=gpu_model, gpus_per_node=gpus, **inside
-        )
+        machine = {
+            "machine_type": f"{gpu_model}-{gpus}".lower(),
+            "gpu_model": gpu_model,
+            "gpus_per_node": gpus,
+        }
+        id = self.add(Group, name=name, **{"desired_nodes": nodes} | machine | inside | fields)
         return [self.add_node(id) for _ in range(nodes)]
 
     def add_node(self, group_id, state="ready"):
         group, serial = self.records[group_id], next(self.serials)
         return self.add(
             Node,
-            **group.model_dump(include={"cluster_id", "cluster_name", "gpu_model"}),
+            **group.model_dump(
+                include={"cluster_id", "cluster_name", "gpu_model", "machine_type", "purchase_option"}
+            ),
             group=group.name,
             gpu_count=group.gpus_per_node,
             state=state,
@@ -148,13 +158,15 @@ class Site:
         read = {
             id for id, watch in commit.head.reads.clusters.items() if not (watch.error or watch.held_since)
         }
-        self.seen.append(
-            Seen(self.now, self.interval, records, set() if commit.head.reads.listing.error else read)
-        )
+        listed = None if commit.head.reads.listing.error else set(commit.head.reads.clusters)
+        read = set() if listed is None else read
+        self.seen.append(Seen(self.now, self.interval, records, read, listed, commit.head.known_reservations))
         self.events += [each.event() for each in commit.events]
         for incident in commit.change_set.incidents if commit.change_set else ():
             self.incidents[incident.incident_id] = incident
             self.opened_in.setdefault(incident.incident_id, len(self.seen) - 1)
+            others = {incident.replacement_node_id} - {None, incident.node_id}
+            self.successors.setdefault(incident.incident_id, set()).update(others)
         return commit
 
     def flap(self, node, syncs, after=HOUR, **options):

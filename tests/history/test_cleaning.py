@@ -98,7 +98,8 @@ def test_retention_drops_old_days_and_changes_no_later_answer_even_after_a_rebui
         state_at(story, site, 47)
     for _ in ("as cleaned", "as rebuilt"):
         assert story.history().report("gpu-hours", START + 2 * DAY) == kept
-        assert story.history().report("gpu-hours", START) == [kept[0] | {"coverage": 42 / 90}]
+        whole = kept[0] | {"coverage": 42 / 90, "estimated_gpu_hours": 16 * 48}
+        assert story.history().report("gpu-hours", START) == [whole]
         story.configure()
         story.rebuilt_files()
 
@@ -155,7 +156,7 @@ from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import open_objects
 for _ in range(2):
     upkeep.after_sync(Ledger(open_objects(sys.argv[1])), HistorySettings(), datetime.now(UTC))
-reports.views()
+reports.views(HistorySettings())
 assert "duckdb" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, story.folder], check=True)

@@ -121,9 +121,7 @@ def test_the_files_have_the_declared_columns_with_times_in_milliseconds(story, s
             path = str(story.folder / story.stored(table.prefix)[0])
             found = connection.read_parquet(path, hive_partitioning=False)
             declared = {name: type.duckdb.replace("JSON", "VARCHAR") for name, type in table.columns.items()}
-            assert dict(zip(found.columns, map(str, found.types), strict=True)) == declared | (
-                {"dt": "VARCHAR"} if table.daily else {}
-            )
+            assert dict(zip(found.columns, map(str, found.types), strict=True)) == declared
             units = connection.sql(
                 f"SELECT name FROM parquet_schema('{path}') WHERE logical_type LIKE '%MILLIS=M%'"
             )

@@ -35,7 +35,9 @@ def test_every_table_is_listed_with_its_columns_and_their_types():
     for kind in ("cluster", "group", "node", "reservation"):  # the page names these once for all
         documented[f"{kind}s"]["stale"] = FLAG.glue
         documented[f"{kind}_history"] |= {"valid_from": TIME.glue, "valid_to": TIME.glue}
-    real = TABLES | {name: view for name, view in views().items() if not name.startswith("report_")}
+    real = TABLES | {
+        name: view for name, view in views(HistorySettings()).items() if not name.startswith("report_")
+    }
     assert documented == {
         name: {column: "json" if type == JSON else type.glue for column, type in table.columns.items()}
         for name, table in real.items()
@@ -48,7 +50,7 @@ def test_every_report_is_listed_with_its_columns_and_the_rates_load():
     section = HISTORY.split("\n## Reports")[1].split("\n## ")[0]
     assert rows_of(section) == {name: list(columns) for name, columns in REPORTS.items()}
     [rates] = re.findall(r"```toml\n(.*?)```", section, re.S)
-    assert [rate.per_gpu_hour for rate in HistorySettings(**tomllib.loads(rates)).rates] == [6.88, 3.93]
+    assert [rate.per_gpu_hour for rate in HistorySettings(**tomllib.loads(rates)).rates] == [6.88, 3.93, 4.2]
 
 
 def test_the_ten_queries_answer_their_questions(story):

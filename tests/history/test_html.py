@@ -4,17 +4,20 @@ import os
 import re
 import shutil
 import subprocess
-from datetime import timedelta
+from datetime import UTC, timedelta
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree.ElementTree import fromstring
 
 import pytest
 
 from gpufleet import Fleet
+from gpufleet.config import parse_config
 from gpufleet.history.html import charts
-from gpufleet.history.html.markup import document, plain, tag
 from gpufleet.history.html.timeline import read_timeline
+from gpufleet.history.reports.question import Question
 from gpufleet_sim.config_file import write_config
+from tests.history.story import DAY, HOUR, START
 
 HOSTILE = "</script></title></svg><img src=x onerror=alert(1)>&amp;\"'"
 ACTIVE = {"script", "img", "a", "link", "iframe", "object", "foreignobject"}
@@ -31,7 +34,7 @@ class Page(HTMLParser):
         self.attributes |= {name for name, _ in attributes}
 
     def handle_data(self, data):
-        self.texts.append(data)
+        self.texts += [data] * bool(data.strip())
 
     def after(self, text, count):
         start = self.texts.index(text) + 1
@@ -45,6 +48,15 @@ class Page(HTMLParser):
 
 def minutes(count):
     return timedelta(minutes=count)
+
+
+def timeline_of(fleet, since, until):
+    history = fleet.history()
+    return read_timeline(history, Question(fleet.config, history.report("upcoming", since, until).window))
+
+
+def gpus_chart(cloud, model):
+    return charts.gpus_chart([{"cloud": cloud, "gpu_model": model, "held": 16, "ready": 8}])
 
 
 @pytest.fixture
@@ -91,24 +103,40 @@ def test_the_page_names_its_window_and_shows_each_figure_with_its_coverage(examp
     ]
     assert page.after("aws H100", 3) == ["24", "83.3%", "75.0%"]
     assert page.after("GPU fell off the bus", 2) == ["30 min", "4"]
+    assert "There is no earlier period to compare with." in page.texts
     assert "1 opened from 2027-01-01 00:20 to 2027-01-01 00:22 UTC" in page.texts
     assert "Last known at the end: 16 ready of 16 held" in page.texts
 
 
+def test_the_page_shows_owners_spend_reservations_and_the_month_before_as_the_options_ask(story):
+    site = story.site(now=START - 61 * DAY, interval=31 * DAY)
+    site.add_cluster("train", 2, labels={"team": "red"})
+    site.add_cluster("other", 1, labels={"team": "blue"})
+    site.reserve("plan", 3, 2, labels={"team": "red"}, ends_at=START + 10 * HOUR)
+    site.sync(), site.sync(61 * DAY)
+    config = parse_config({"rate": [{"gpu_model": "H100", "per_gpu_hour": 2}], "store": "."}, story.folder)
+    page = Page(Fleet(config, clock=lambda: START).html_report(month="last month", by="group", owner="red"))
+    assert {"Only owner red", "Before is 2026-11-01 00:00 to 2026-12-01 00:00 UTC."} <= set(page.texts)
+    assert page.after("Spend, USD", 4) == ["23,808", "0 more estimated", "100% coverage", "Before: 23,040"]
+    assert page.after("red", 4) == page.after("workers", 4) == ["11,904", "100%", "100%", "23,808.00"]
+    assert page.after("plan", 4) == ["aws H100", "17,856", "5,952", "11,904.00"]
+    assert page.after("2027-01-01 10:00", 4) == ["aws H100", "24", "8", "160.00"]
+    assert "blue" not in page.texts
+
+
 def test_a_gap_breaks_the_lines_and_a_failure_lowers_only_ready(example):
     fleet, since, until = example
-    steps = read_timeline(fleet.history(), since, until).fleet
+    steps = timeline_of(fleet, since, until).fleet
     well, down, unseen = (16, 16, 0), (8, 16, 0), (None, None, 1)
     assert [step[2:] for step in steps] == [well] * 20 + [down] * 30 + [well] * 10 + [unseen] * 30 + [
         well
     ] * 30
-    ready = charts.readiness_chart("", steps, 500, 200).findall(".//g[@class='series serie-3 color-3']/path")
-    assert len(ready) == 2
+    assert len(selected(fromstring(charts.readiness_chart("", steps, UTC, 500, 200)), ".serie-3 path")) == 2
 
 
 def test_a_step_averages_what_happened_within_it(example):
     fleet, since, until = example
-    steps = read_timeline(fleet.history(), since - timedelta(days=15), until - minutes(15)).fleet
+    steps = timeline_of(fleet, since - timedelta(days=15), until - minutes(15)).fleet
     assert [step[2:] for step in steps[-3:]] == [(None, None, 1), (12, 16, 0), (16, 16, 2 / 3)]
 
 
@@ -122,9 +150,9 @@ def test_a_cloud_that_is_unobserved_or_not_yet_watched_is_no_dip_in_the_fleet(ha
         if minute in (0, 30, 40):
             google.inject("denied")
         harness.sync_all(10 if minute else 0)
-    timeline = read_timeline(harness.fleet.history(), since, world.now)
-    assert {(step.ready, step.desired) for step in timeline.fleet} == {(24, 24)}
-    assert [step.unobserved for step in timeline.fleet] == [0.5] * 10 + [0] * 15 + [0.5] * 25 + [0] * 10
+    timeline = timeline_of(harness.fleet, since, world.now)
+    assert {(step.ready, step.expected) for step in timeline.fleet} == {(24, 24)}
+    assert [step.unobserved for step in timeline.fleet] == [1 / 3] * 10 + [0] * 15 + [1 / 3] * 25 + [0] * 10
     assert [step.ready for step in timeline.clouds["gcp"]] == [None] * 10 + [8] * 15 + [None] * 25 + [8] * 10
 
 
@@ -133,13 +161,13 @@ def test_an_empty_store_gives_a_page_that_says_so(tmp_path):
     assert "No cluster was observed in this window" in page.texts and "svg" not in page.tags
 
 
-def test_a_fleet_with_no_gpus_and_a_window_that_runs_into_the_future_still_draw(harness_for, world):
+def test_a_fleet_with_no_gpus_and_a_window_that_runs_into_the_future_give_a_page(harness_for, world):
     world.add_cluster("aws", "cpus", 1, machine_type="ml.m5.xlarge")
     since, harness = world.now, harness_for("aws")
     harness.sync(0), harness.sync()
     page = Page(harness.fleet.html_report(since, since + timedelta(days=9)))
     assert page.after("Availability", 3)[::2] == ["n/a", "100% coverage"]
-    assert page.tags.count("svg") == 1
+    assert "svg" not in page.tags
 
 
 def test_the_page_stays_small_for_years_and_for_many_incidents(harness_for, world):
@@ -160,29 +188,27 @@ def test_a_clouds_text_stays_text_in_a_browser(harness_for, world, browse):
     harness.sync(), harness.sync()
     page, console = browse(harness.fleet.html_report("1h"))
     assert {f"aws {HOSTILE}", f"{HOSTILE}  !"} <= set(page.texts)
-    assert page.is_inert and page.tags.count("svg") == 3
+    assert page.is_inert and page.tags.count("svg") == 5
     assert console == []  # so the policy refused nothing of the page's own
 
 
-def test_chart_labels_and_tooltips_stay_text_and_the_policy_would_stop_a_script_anyway(browse):
-    html = document("", charts.gpus_chart([(plain(HOSTILE + "\x00"), 16, 8)]))
+def test_chart_labels_and_tooltips_stay_text_and_the_policy_would_stop_a_script_anyway(browse, example):
+    html = example[0].html_report().replace("</main>", f"{gpus_chart(HOSTILE, chr(0))}</main>")
     assert Page(html).is_inert
     page, console = browse(html.replace("</body>", "<script>document.body.append('ran')</script></body>"))
-    assert f"{HOSTILE} : 8 not ready" in page.texts and "img" not in page.tags
+    assert f"{HOSTILE}  : 8 not ready" in page.texts and "img" not in page.tags
     assert any(text.startswith("</script>") and text.endswith("… (16)") for text in page.texts)
     assert "ran" not in page.texts and "Content Security Policy" in "".join(console)
 
 
 def test_pygal_still_uses_the_classes_that_the_stylesheet_colours(example):
     fleet, since, until = example
-    steps = read_timeline(fleet.history(), since, until).fleet
+    steps = timeline_of(fleet, since, until).fleet
     steps[0] = steps[0]._replace(unobserved=0.5)
-    drawn = tag(
-        "body",
-        charts.readiness_chart("", steps, 500, 200),
-        charts.incidents_chart([since], steps),
-        charts.gpus_chart([("aws H100", 16, 8)]),
+    timed = charts.readiness_chart("", steps, UTC, 500, 200) + charts.incidents_chart(
+        [since], steps, UTC, 500
     )
+    drawn = fromstring(f"<body>{timed}{gpus_chart('aws', 'H100')}</body>")
     rules = re.findall(r"(?m)^(svg.*?) \{", (Path(charts.__file__).parent / "style.css").read_text())
     selectors = [selector for rule in rules for selector in rule.split(", ")]
     assert len(selectors) > 15
@@ -191,17 +217,17 @@ def test_pygal_still_uses_the_classes_that_the_stylesheet_colours(example):
 
 def test_pygal_still_puts_tooltips_in_bars_and_shortens_labels(example):
     fleet, since, until = example
-    incidents = charts.incidents_chart([since], read_timeline(fleet.history(), since, until).fleet)
-    gpus = charts.gpus_chart([("x" * 30, 16, 8)])
+    incidents = fromstring(charts.incidents_chart([since], timeline_of(fleet, since, until).fleet, UTC, 500))
+    gpus = fromstring(gpus_chart("x" * 25, "H100"))
     assert [title.text[:8] for title in selected(incidents, ".histbar title")] == ["1 opened"]
     assert [title.text[30:] for title in selected(gpus, ".bar title")] == [": 8 ready", ": 8 not ready"]
-    assert [text.text for text in selected(gpus, ".axis.y text")] == ["x" * 23 + "… (16)"]
+    assert [text.text for text in selected(gpus, ".axis.y text")] == ["x" * 15 + "… (16)"]
 
 
 def test_pygal_still_keeps_its_scripts_and_styles_where_they_are_removed():
-    chart = charts.gpus_chart([("aws H100", 16, 8)])
+    chart = fromstring(drawn := gpus_chart("aws", "H100"))
     assert {element.tag for element in chart.iter()} == {"svg", "g", "rect", "path", "text", "title"}
-    assert Page(document("", chart)).is_inert and chart.get("viewBox") == "0 0 500 72"
+    assert Page(drawn).is_inert and chart.get("viewBox") == "0 0 330 72"
 
 
 def selected(root, selector):

@@ -5,12 +5,14 @@ from pydantic import ValidationError
 
 from gpufleet.config.history import HistorySettings
 from gpufleet.errors import UsageError
+from gpufleet.filters import Filter
 from gpufleet.history.queries import REPORTS, History
 from gpufleet.history.reports import views
 from gpufleet_schemas import Group
 from tests.history.story import DAY, HOUR, START, Story
 
-ODD_TEXT = 'it\'s "odd"; -- ? <label_0> \\ é'
+RATE = {"gpu_model": "H100", "per_gpu_hour": 1}
+ODD_TEXT = 'it\'s "odd"; -- ? k -> max_by( \\ é'
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +70,15 @@ def test_the_most_specific_rate_applies_and_an_unpriced_gpu_makes_the_cost_unkno
         ({"rate": [{"gpu_model": "H100", "per_gpu_hour": -1}]}, "greater than"),
         ({"rate": [{"gpu_model": "H100'", "per_gpu_hour": 1}]}, "pattern"),
         ({"rate": [{"gpu_model": model, "per_gpu_hour": 1} for model in ("H100", "h100")]}, "two rates"),
+        ({"rate": [RATE | {"until": "2027-02"}, RATE | {"since": "2027-01-15"}]}, "two rates for one time"),
+        ({"rate": [RATE | {"since": "2027-02", "until": "2027-01-15"}]}, "not after its `since`"),
+        ({"rate": [RATE | {"since": "last month"}]}, "not a date"),
+        ({"rate": [RATE | {"cloud": "gpc"}]}, "did you mean 'gcp'"),
+        ({"rate": [RATE | {"purchase_option": "reservd"}]}, "did you mean 'reserved'"),
+        ({"timezone": "berlin"}, "did you mean 'Europe/Berlin'"),
+        ({"timezone": "localtime"}, "not a time zone"),
+        ({"currency": "$"}, "pattern"),
+        ({"owners": {"a": "b", "b": "c"}}, "renamed too"),
     ],
 )
 def test_bad_settings_are_refused(settings, complaint):
@@ -137,36 +148,35 @@ def test_an_incident_seen_at_this_very_moment_is_reported(story):
     assert pick(story.history().report("incidents"), "node_id", "closed_at") == [(node, None)]
 
 
-def test_a_cluster_that_is_listed_but_never_read_lowers_coverage(story):
-    site = story.site()
-    site.add_cluster("open")
-    site.sync()
-    denied, _ = site.add_cluster("denied")
-    for _ in range(2):
-        site.sync(unread=[denied])
-    story.compact()
-    rows = story.history().report("gpu-hours", START, by="cluster") + story.history().report(
-        "shortfall", START
-    )
-    assert [row["coverage"] for row in rows] == [0, 1, 2 / 3]
-
-
 def test_an_empty_store_has_no_figures_and_is_not_created(story):
     history = story.history(START)
-    assert list(history.report("gpu-hours")[0].values()) == [0, 0, None, None, 0]
+    assert list(history.report("gpu-hours")[0].values()) == [None] * 7
     assert history.at("1d") == history.sql("SELECT * FROM nodes") == []
     assert not story.folder.exists()
 
 
 def test_each_view_has_the_columns_it_declares_and_agrees_with_the_report(past):
-    declared = {(name, c, type.duckdb) for name, view in views().items() for c, type in view.columns.items()}
+    declared = {
+        (name, c, type.duckdb)
+        for name, view in views(past.settings).items()
+        for c, type in view.columns.items()
+    }
     found = past.history().sql("SELECT table_name, column_name, data_type FROM information_schema.columns")
-    assert {tuple(row.values()) for row in found if row["table_name"] in views()} == declared
+    assert {tuple(row.values()) for row in found if row["table_name"] in views(past.settings)} == declared
     [sums] = past.history(past.now + DAY).sql(
         """SELECT (SELECT sum(held_gpu_hours) FROM report_gpu_hours),
             (SELECT sum(gpu_count * observed_hours) FROM node_hours WHERE held)"""
     )
     assert list(sums.values()) == [17 * 60] * 2
+
+
+@pytest.mark.parametrize(
+    "glob",
+    ["tr?in", "t[q-s]*", "t[!r]*", "t[z-a]*", "t[[r]ain", "t[^r]ain", "[]t]rain", "tr…n", "t.*", "[*", "'*"],
+)
+def test_a_glob_chooses_in_a_report_what_it_does_in_a_listing(past, glob):
+    wanted = Filter.of({"cluster": glob})
+    assert len(past.history().report("incidents", wanted=wanted)) == 2 * wanted.clusters.allow("train")
 
 
 def test_sql_returns_plain_values_with_times_in_utc(past):

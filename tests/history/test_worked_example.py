@@ -32,7 +32,7 @@ def test_the_worked_example_comes_out_exactly(harness_for, world, request, store
         assert tuple(row) == REPORTS[name]
         return row
 
-    assert list(report("gpu-hours").values()) == [24, 20, 20 / 24, 0.75, 0]
+    assert list(report("gpu-hours").values()) == [24, 20, 20 / 24, 0.75, 0, 24, 8]
     assert list(report("shortfall").values()) == [4, 0.75]
     assert list(report("reliability").values()) == pytest.approx([1, 2.5 / 24, 9600, 30, 30, 0.75])
     assert report("incidents") | {"incident_id": "", "node_id": ""} == {
@@ -55,4 +55,4 @@ def test_the_worked_example_comes_out_exactly(harness_for, world, request, store
     assert [row["state"] for row in history.find(node.instance_id)] == ["ready", "failed", "ready"]
     [row] = history.diff(start, "2027-01-01 00:20")
     assert row["changes"]["state"] == {"before": "ready", "after": "failed"}
-    assert {row["name"] for row in history.sql("SHOW TABLES")} == {*TABLES, *views()}
+    assert {row["name"] for row in history.sql("SHOW TABLES")} == {*TABLES, *views(fleet.config)}

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gpufleet.config.history import HistorySettings
 from gpufleet.handlers.deployment import CAUGHT_UP
 from gpufleet.history.reports import views
 from gpufleet.history.tables import TABLES
@@ -77,7 +78,7 @@ def test_a_compactor_that_fails_or_falls_silent_trips_an_alarm(stack):
 
 
 def test_every_table_lies_where_the_compactor_writes_it_and_needs_no_crawler(stack, tailored):
-    assert definitions(stack).keys() == TABLES.keys() | views().keys()
+    assert definitions(stack).keys() == TABLES.keys() | views(HistorySettings()).keys()
     for name, table in TABLES.items():
         defined, at_root = definitions(stack)[name], definitions(tailored)[name]
         assert defined["StorageDescriptor"]["Location"] == f"s3://fleet-bucket/fleet/tables/{name}/"

@@ -55,6 +55,10 @@ def _built_in(cloud: str) -> dict[str, Any]:
     return own | {"vendors": shared | own.get("vendors", {})}
 
 
+def known_models(cloud: str) -> list[str]:
+    return list(_built_in(cloud)["vendors"])
+
+
 def _words(text: str) -> list[str]:
     return re.findall(r"[A-Z0-9]+", text.upper())
 

@@ -60,7 +60,6 @@ def events(
     config: options.ConfigFile = None,
 ) -> None:
     """Print events, oldest first. With -o json, as CloudEvents in JSON Lines."""
-    from gpufleet.support.times import parse_window
 
     if follow and until:
         raise UsageError("--follow has no end; leave out --until")
@@ -84,7 +83,7 @@ def events(
         say(f"Waiting for events in {fleet.config.store}{', which has never been synced' * is_early}...")
     elif first is None and output is Format.table:
         given = {**filters, "event": event, "min_severity": min_severity, "subscription": subscription}
-        window = options.in_words(*parse_window(since, until, fleet.now()))
+        window = options.window_in_words(fleet, since, until)
         say(options.none_found("events", given, window) + options.doubt_about(fleet, filters))
     has_header = first is not None or output is Format.csv
     while follow:

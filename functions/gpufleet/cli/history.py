@@ -3,7 +3,7 @@
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,12 +15,19 @@ from gpufleet.cli.options import (
     answer_to,
     doubt_about,
     examples,
-    in_words,
     load_store,
+    none_found,
     streamed,
+    window_in_words,
+    with_filters,
 )
-from gpufleet.cli.output import Format, print_rows, say
+from gpufleet.cli.output import Format, asked_layout, mark_as_unicode, print_rows, say
 from gpufleet.errors import UsageError
+
+if TYPE_CHECKING:
+    from gpufleet.filters import FilterArguments
+    from gpufleet.fleet import Fleet
+    from gpufleet.history.queries import Report
 
 commands = typer.Typer()
 
@@ -28,7 +35,10 @@ _SPARE_OF_A_LIFE = "id matches owner group cloud event hostname private_ip"
 _SPARE_IN_REPORTS = {
     "incidents": "incident_id node_id replacement_instance_id cloud kind closed_at repair_minutes",
     "repeat-offenders": "cloud physical_host_id machines last_opened_at",
-    "upcoming": "cloud gpu_model group",
+    "gpu-hours": "priced_cost ready_gpu_hours expected_gpu_hours estimated_gpu_hours",
+    "sla": "outages account group machine_type zone region cloud node_id",
+    "reservations": "reservation_id account region cloud gpu_model owner",
+    "upcoming": "reservation_id currency cloud gpu_model group",
 }
 
 
@@ -40,16 +50,13 @@ def diff(
     config: ConfigFile = None,
 ) -> None:
     """Compare the fleet at two times."""
-    from gpufleet.support.times import parse_window
-
     fleet = load_store(config)
     with answer_to(lambda: fleet.diff(before, after)) as rows:
         nothing = ""
         if output is Format.table:
             rows = [row | {"changes": _in_brief(row["changes"])} for row in rows]
         if output is Format.table and not rows:
-            window = in_words(*parse_window(before, after, fleet.now()))
-            nothing = f"No difference {window}.{doubt_about(fleet, {})}"
+            nothing = f"No difference {window_in_words(fleet, before, after)}.{doubt_about(fleet, {})}"
         brief = ("change", "record_type", "cloud", "cluster_name", "name", "changes")
         print_rows(rows, output, brief=brief, spare=("cloud", "record_type"), nothing=nothing)
 
@@ -70,24 +77,37 @@ def find(
 
 @commands.command(
     epilog=examples(
-        "report gpu-hours --since 2027-01-01 --until 2027-02-01 --by owner",
+        "report gpu-hours --month 'last month' --by owner -o csv",
+        "report sla --month 2026-12 --below 99.5%",
         "report reliability --by cloud --by gpu-model",
         "report --html fleet.html --since 7d",
     )
 )
+@with_filters
 def report(
+    filters: "FilterArguments",
     name: Annotated[
         str | None,
-        typer.Argument(help="gpu-hours, shortfall, reliability, incidents, repeat-offenders or upcoming."),
+        typer.Argument(
+            help="gpu-hours, shortfall, reliability, incidents, repeat-offenders, sla, reservations "
+            "or upcoming."
+        ),
     ] = None,
     since: Since = None,
     until: Until = None,
+    month: Annotated[
+        str | None, typer.Option("--month", metavar="MONTH", help="A whole month: 2026-12, or 'last month'.")
+    ] = None,
     by: Annotated[
         list[str] | None,
         typer.Option(
             metavar="DIMENSION",
-            help="cloud, account, region, cluster, group, gpu-model, owner, label:KEY or day. Repeatable.",
+            help="cloud, account, region, zone, kind, cluster, group, node, gpu-model, machine-type, "
+            "purchase-option, owner, label:KEY, day, week or month. Repeatable.",
         ),
+    ] = None,
+    below: Annotated[
+        str | None, typer.Option(metavar="UPTIME", help="For sla: only the nodes under this, such as 99.5%.")
     ] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write one self-contained page instead.")
@@ -97,30 +117,52 @@ def report(
 ) -> None:
     """Figures over a window of time, each with the share of it that was observed."""
     from gpufleet.history.reports import REPORTS, report_name
-    from gpufleet.support.times import parse_window
 
-    fleet = load_store(config)
+    fleet = load_store(config, filters)
     if html:
-        with answer_to(lambda: fleet.html_report(since, until)) as page:
+        layout = asked_layout()
+        others = {f"the report {name}": name, "--below": below, "--output": output is not Format.table}
+        for what, is_given in (others | {"--columns": layout.columns, "--wide": layout.wide}).items():
+            if is_given:
+                raise UsageError(f"--html writes a page of its own; leave out {what}")
+        with answer_to(lambda: fleet.html_report(since, until, by, month=month, **filters)) as page:
             try:
                 html.write_text(page, encoding="utf-8")
             except OSError as error:
                 raise UsageError(f"cannot write {html}: {error.strerror}") from None
             say(f"Wrote {html}")
-        return
-    if name is None:
+    elif name is None:
         raise UsageError(f"name a report ({', '.join(REPORTS)}), or give --html FILE")
-    name = report_name(name)
-    with answer_to(partial(fleet.report, name, since, until, by)) as rows:
-        nothing = f"Nothing is due from {since or 'now'} until {until or '30 days later'}."
-        if output is Format.table and name != "upcoming":
-            window = in_words(*parse_window(since, until, fleet.now()))
-            nothing = f"The {name} report has no rows {window}."
-            if rows:
-                say(f"{name}, {window.removeprefix('from ')}")
-        nothing += doubt_about(fleet, {}) if output is Format.table and not rows else ""
-        spare = [column for column in _SPARE_IN_REPORTS.get(name, "").split() if column not in (by or ())]
-        print_rows(rows, output, [*(by or ()), *REPORTS[name]], spare=spare, nothing=nothing)
+    else:
+        name = report_name(name)
+        with answer_to(
+            partial(fleet.report, name, since, until, by, month=month, below=below, **filters)
+        ) as rows:
+            _print_report(fleet, name, rows, output, filters, below)
+
+
+def _print_report(
+    fleet: "Fleet", name: str, report: "Report", output: Format, filters: "FilterArguments", below: str | None
+) -> None:
+    from gpufleet.support.times import in_words, on_the_clock
+
+    zone, (since, until, *_) = fleet.config.zone, report.window
+    window, columns, rows, nothing = in_words(zone, since, until), [*report.query.columns], [*report], ""
+    if output is Format.csv:
+        times = {"window_start": since, "window_end": until}
+        named = {key: on_the_clock(time, zone).isoformat(timespec="seconds") for key, time in times.items()}
+        columns, rows = [*columns, *named], [row | named for row in rows]
+        mark_as_unicode(rows)
+    elif output is Format.table and rows:
+        say(f"{name}, {window}")
+    elif output is Format.table:
+        nothing = none_found(f"rows in the {name} report", {**filters, "below": below}, f"from {window}")
+        nothing += doubt_about(fleet, filters)
+    keys = columns[: len(report.by)]
+    spare = [column for column in _SPARE_IN_REPORTS.get(name, "").split() if column not in keys]
+    print_rows(rows, output, columns, spare=spare, nothing=nothing)
+    for note in report.notes:
+        say(f"note: {note}")
 
 
 @commands.command(epilog=examples('sql "SELECT gpu_model, sum(gpu_count) FROM nodes GROUP BY 1"'))

@@ -29,7 +29,7 @@ def _add_listing(name: str, brief: str, spare: str, *examples: str) -> None:
         config: options.ConfigFile = None,
     ) -> None:
         from gpufleet.inventory.listing import ClusterRow, GroupRow, NodeRow
-        from gpufleet.support.times import parse_time
+        from gpufleet.support.times import in_words, parse_time
 
         models: dict[str, type[BaseRecord]] = {"clusters": ClusterRow, "groups": GroupRow, "nodes": NodeRow}
         fleet = options.load_store(config, filters)
@@ -39,7 +39,8 @@ def _add_listing(name: str, brief: str, spare: str, *examples: str) -> None:
             if output is Format.table and not asked_layout().wide:
                 rows = [row | (_of_a_node(row, now) if name == "nodes" else _of_members(row)) for row in rows]
             if output is Format.table and not rows:
-                when = f"at {parse_time(at, now):%Y-%m-%d %H:%M} UTC" if at else ""
+                zone = fleet.config.zone
+                when = f"at {in_words(zone, parse_time(at, now, zone))}" if at else ""
                 nothing = options.none_found(name, filters, when) + options.doubt_about(fleet, filters)
             columns = list(models[name].model_fields)
             print_rows(rows, output, columns, brief.split(), spare=spare.split(), nothing=nothing)

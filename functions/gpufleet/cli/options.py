@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import datetime
 from functools import update_wrapper
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -37,7 +36,7 @@ Output = Annotated[
 ]
 Since = Annotated[
     str | None,
-    typer.Option(metavar="TIME", help="03:12, '2027-01-02 03:12' (UTC) or 7d. Default: 30 days back."),
+    typer.Option(metavar="TIME", help="03:12, '2027-01-02 03:12', 2027-01 or 7d. Default: 30 days back."),
 ]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="The end, which is left out. Default: now.")]
 _FILTERS = {
@@ -118,8 +117,11 @@ def doubt_about(fleet: "Fleet", filters: "FilterArguments") -> str:
     return f" But {which} stale; see `gpufleet status`." if stale else ""
 
 
-def in_words(start: datetime, end: datetime) -> str:
-    return f"from {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC"
+def window_in_words(fleet: "Fleet", since: str | None, until: str | None) -> str:
+    from gpufleet.support.times import in_words, parse_window
+
+    zone = fleet.config.zone
+    return f"from {in_words(zone, *parse_window(since, until, fleet.now(), zone))}"
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Rows as a table, JSON or CSV. A cloud's text stays text in each."""
 
 import csv
+import io
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, TextIO, TypeVar
 
 from gpufleet.errors import UsageError
+from gpufleet.support.values import percentage
 
 T = TypeVar("T")
 ValuesByColumn = Mapping[str, Any]
@@ -20,6 +22,7 @@ ValuesByColumn = Mapping[str, Any]
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _SHARES = ("availability", "coverage")
+_MONEY = ("cost", "estimated_cost", "priced_cost", "unused_cost", "idle_cost")
 _WIDEST_PADDED = 80
 _PAGE_ROWS = 1000
 
@@ -166,7 +169,15 @@ def print_csv(rows: Iterable[ValuesByColumn], columns: Sequence[str], header: bo
     writer = csv.writer(sys.stdout)
     if header and columns:
         writer.writerow(map(_csv_cell, columns))
-    writer.writerows([_csv_cell(row[column]) for column in columns] for row in rows)
+    writer.writerows([_csv_cell(row[column], column) for column in columns] for row in rows)
+
+
+def mark_as_unicode(rows: Sequence[ValuesByColumn]) -> None:
+    """Excel reads a CSV file as UTF-8 only after a byte order mark. Plain ASCII goes without, for scripts."""
+    if not all(str(value).isascii() for row in rows for pair in row.items() for value in pair):
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.write("\ufeff")
 
 
 def is_fitting() -> bool:
@@ -220,7 +231,11 @@ def _table_cell(column: str, value: Any) -> str:
         case bool():
             return "yes" if value else "no"
         case float() if column in _SHARES:
-            return f"{value:.1%}"
+            return percentage(value)
+        case float() if column == "uptime":
+            return percentage(value, 3)
+        case float() if column in _MONEY:
+            return f"{value:,.2f}"
         case int():
             return f"{value:,}"
         case float():
@@ -232,8 +247,10 @@ def _table_cell(column: str, value: Any) -> str:
     return as_json(value).strip('"')
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: Any, column: str = "") -> Any:
     match value:
+        case float() if column in _MONEY:
+            return f"{value:.2f}"
         case None:
             return ""
         case bool():

@@ -23,7 +23,6 @@ from gpufleet.clouds import cloud_named, cloud_names
 from gpufleet.config.deploy import DeploySettings
 from gpufleet.config.history import HistorySettings
 from gpufleet.config.subscription import Subscription
-from gpufleet.config.sync import Settings
 from gpufleet.errors import ConfigError
 from gpufleet.support.config_table import beside_config
 from gpufleet.support.redaction import HIDDEN, has_secret_form, looks_secret, shown_path
@@ -67,7 +66,7 @@ def _source_of_its_cloud(table: Any, info: ValidationInfo) -> Any:
     return source
 
 
-class Config(Settings, HistorySettings):
+class Config(HistorySettings):
     store: str = Field(default=".gpufleet", validate_default=True, min_length=1)
     """`s3://BUCKET/PREFIX`, or a folder."""
     bus: str | None = None

@@ -1,6 +1,7 @@
 """The config keys that a sync reads."""
 
 from datetime import timedelta
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
@@ -46,6 +47,8 @@ class Settings(ConfigModel):
     """How long before a reservation or a group's capacity ends `capacity.expiring` is raised."""
     owner_labels: Words = ("owner", "team")
     """The first of these labels on a node, else on its cluster, is its `owner`."""
+    owners: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
+    """Aliases, as `old = "new"`: an owner of the first name counts as the second."""
     machine_types: dict[str, MachineType] = Field(default_factory=dict)
     """Additions and corrections to the GPU catalogue."""
     groups: tuple[DeclaredGroup, ...] = Field(default=(), alias="group")
@@ -58,6 +61,14 @@ class Settings(ConfigModel):
             raise ValueError("must be longer than zero")
         return span
 
+    @field_validator("owners")
+    @classmethod
+    def _rename_once(cls, owners: dict[str, str]) -> dict[str, str]:
+        for old, new in owners.items():
+            if owners.get(new, new) != new:
+                raise ValueError(f"{old!r} is renamed to {new!r}, which is renamed too; give the last name")
+        return owners
+
     @property
     def idle_interval(self) -> timedelta:
         """The interval of a discovered scope that has never held a cluster or a reservation."""
@@ -69,4 +80,5 @@ class Settings(ConfigModel):
     def owner_in(self, labels: dict[str, str]) -> str | None:
         if not labels:
             return None
-        return next(filter(None, (label_in(labels, key) for key in self.owner_labels)), None)
+        owner = next(filter(None, (label_in(labels, key) for key in self.owner_labels)), None)
+        return owner and self.owners.get(owner, owner)

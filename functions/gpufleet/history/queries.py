@@ -3,15 +3,19 @@
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpufleet.config.history import HistorySettings
 from gpufleet.errors import DamageError, PartialAnswerError, UsageError
-from gpufleet.history.reports import REPORTS, report_name, report_query, views
-from gpufleet.history.reports.question import Window, encodable
+from gpufleet.filters import Filter
+from gpufleet.history.lens import through_lens
+from gpufleet.history.reports import REPORTS, report_name, views
+from gpufleet.history.reports.answer import Report, answer, parse_share, settled_window
+from gpufleet.history.reports.dialect import encodable, node_names
+from gpufleet.history.reports.question import Question, Window, parse_dimensions
 from gpufleet.history.tables import timestamp
 from gpufleet.history.tables.manifest import Manifest, TablesDamageError, load_manifest
 from gpufleet.history.tables.uncompacted import horizon_of
@@ -23,13 +27,22 @@ from gpufleet.store.chain import ChainReader
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.config_table import parse_duration
-from gpufleet.support.times import DAY, DEFAULT_WINDOW, When, midnight, parse_time, parse_window
+from gpufleet.support.times import (
+    DAY,
+    DEFAULT_WINDOW,
+    When,
+    in_words,
+    midnight,
+    parse_month,
+    parse_time,
+    parse_window,
+)
 from gpufleet_schemas import Cluster, Group, Node
 
 if TYPE_CHECKING:
     from gpufleet.history.reports.reading import Reading
 
-__all__ = ["REPORTS", "History"]
+__all__ = ["REPORTS", "History", "Report"]
 
 R = TypeVar("R")
 Rows = list[dict[str, Any]]
@@ -37,18 +50,17 @@ Rows = list[dict[str, Any]]
 _CLOCKS_DIFFER_BY = timedelta(minutes=1)
 _LATEST = datetime.max.replace(tzinfo=UTC) - DEFAULT_WINDOW
 _WITH_DOMAIN = re.compile(r"([A-Za-z][\w-]*)\.[\w.-]+")
-# The names of `model.names.names_of`.
-_IS_MATCH = """(lower($1) IN (lower(id), lower(alias_id), lower(name), lower(instance_id), lower(private_ip),
-        lower(hostname), lower(split_part(hostname, '.', 1)))
-    OR starts_with(instance_id, 'i-')
-        AND lower($1) IN ('hyperpod-' || instance_id, 'ip-' || replace(private_ip, '.', '-')))"""
+_IS_MATCH = f"lower($1) IN ({', '.join(node_names('id'))})"
 _LIFE = f"""
     SELECT min(changed_at) AS valid_from, nullif(max(valid_to), {{end}}) AS valid_to, event, cloud,
-        cluster_name, "group", name, state, state_reason, instance_id, hostname, private_ip, owner, id,
+        cluster_name, "group", name, state, state_reason, instance_id, hostname, private_ip,
+        arg_min_null(coalesce({{owner}}, cluster_owner), valid_from) AS owner, id,
         coalesce(bool_or({_IS_MATCH}), false) AS matches
-    FROM node_history WHERE id IN (SELECT id FROM node_history WHERE {_IS_MATCH})
+    FROM (FROM node_history WHERE id IN (SELECT id FROM node_history WHERE {_IS_MATCH})) n ASOF LEFT JOIN (
+        SELECT scope, id AS cluster_id, valid_from, {{owner}} AS cluster_owner FROM cluster_history
+    ) c USING (scope, cluster_id, valid_from)
     GROUP BY scope, id, change_set, event, cloud, cluster_name, "group", name, state, state_reason,
-        instance_id, hostname, private_ip, owner
+        instance_id, hostname, private_ip
     ORDER BY min(min(changed_at)) OVER (PARTITION BY id), id, 1"""
 
 
@@ -56,7 +68,7 @@ class History:
     """The store as it is when first asked. Make another to see later syncs."""
 
     def __init__(self, ledger: Ledger, settings: HistorySettings, now: datetime) -> None:
-        self._ledger, self._settings, self._now = ledger, settings, now
+        self._ledger, self.settings, self._now = ledger, settings, now
         self._damage, self._has_tables, self._refuses_partial = Damage(), True, True
 
     def gathered(self, ask: Callable[[], R]) -> R:
@@ -76,13 +88,18 @@ class History:
 
     def contents_at(self, time: When) -> list[tuple[str, Contents, set[str]]]:
         """Each scope, what it was last known to hold at a time, and the ids of what was stale then."""
-        moment = parse_time(time, self._now)
+        zone = self.settings.zone
+        moment = parse_time(time, self._now, zone)
         if moment - _CLOCKS_DIFFER_BY > self._horizon:
             raise UsageError(
-                f"{moment:%Y-%m-%d %H:%M} UTC is in the future; it is now {self._now:%Y-%m-%d %H:%M} UTC"
+                f"{in_words(zone, moment)} is in the future; it is now {in_words(zone, self._now)}"
             )
         found = [
-            (head, held, {id: self._stale_by_head(head, id, moment) for id in chain(*held)})
+            (
+                head,
+                through_lens(held, self.settings),
+                {id: self._stale_by_head(head, id, moment) for id in chain(*held)},
+            )
             for head, held in self._contents(moment)
         ]
         in_gap = self._in_ended_gap(moment) if any(None in each[2].values() for each in found) else set()
@@ -94,7 +111,7 @@ class History:
 
     def diff(self, t1: When, t2: When) -> Rows:
         """A row for each record that differs between two times."""
-        before, after = map(self._snapshots, parse_window(t1, t2, self._now))
+        before, after = map(self._snapshots, parse_window(t1, t2, self._now, self.settings.zone))
         earlier = {head.scope: snapshot for head, snapshot in before}
         return self._checked([row for head, new in after for row in _diff_rows(earlier[head.scope], new)])
 
@@ -103,7 +120,7 @@ class History:
         if not text.strip():
             raise UsageError("give a node's id, name, instance id, hostname or IP address to find")
         last_day = max(self._horizon.date(), self._state[0].last_day or self._horizon.date())
-        sql = _LIFE.format(end=timestamp(midnight(last_day + DAY)))
+        sql = _LIFE.format(end=timestamp(midnight(last_day + DAY)), owner=Question(self.settings).owner)
         rows = self._rows(sql, [encodable(text.strip())])
         if not rows and (host := _WITH_DOMAIN.fullmatch(text.strip())):
             # Some clouds give a hostname without its domain. One with another domain is another machine.
@@ -113,46 +130,54 @@ class History:
         return self._checked(rows)
 
     def report(
-        self, name: str, since: When | None = None, until: When | None = None, by: Iterable[str] | str = ()
-    ) -> Rows:
-        """The window defaults to the last 30 days; for `upcoming`, to the next 30."""
-        is_ahead = report_name(name) == "upcoming"
-        start, end = self._window_ahead(since, until) if is_ahead else parse_window(since, until, self._now)
-        if until is None and not is_ahead:
-            end = max(end, self._horizon) + timedelta(milliseconds=1)  # A sync at this very moment counts.
-        query = report_query(name, Window(start, end, self._horizon), by or (), self._settings.rates)
-        rows = self._rows(query.for_duckdb, query.parameters, start.date(), end.date())
-        return self._checked([dict(zip(query.columns, row.values(), strict=True)) for row in rows])
+        self,
+        name: str,
+        since: When | None = None,
+        until: When | None = None,
+        by: Iterable[str] | str = (),
+        *,
+        month: str | None = None,
+        below: str | float | None = None,
+        wanted: Filter | None = None,
+    ) -> Report:
+        """The window defaults to the last 30 days of history; for `upcoming`, to the next 30."""
+        name, dimensions = report_name(name), parse_dimensions(by)
+        if below is not None and name != "sla":
+            raise UsageError(f"`below` is an uptime, which only the sla report has, and not {name}")
+        limit, is_ahead = None if below is None else parse_share(below), name == "upcoming"
+        start, end = self._window(since, until, month, is_ahead)
 
-    def sql(self, query: str, first: date = date.min, last: date = date.max) -> Rows:
-        """One SELECT in DuckDB's dialect, on the tables and views. It cannot reach files or the network.
+        def ask(reading: "Reading") -> list[Report]:
+            is_default = since is None and month is None and not is_ahead
+            window = settled_window(reading, start, end, self._horizon, is_default)
+            question = Question(self.settings, window, dimensions, wanted)
+            return [answer(reading, name, question, self._state[1], limit)]
 
-        Daily tables hold only the days from `first` to `last`, so no others are fetched.
-        """
+        [report] = self._read(ask)
+        return self._checked(report)
+
+    def rows_within(self, window: Window, sql: str) -> Rows:
+        """For SQL that is made of the reports' parts."""
+        return self._checked(list(self._read(lambda reading: reading.rows(sql, is_needed=window.needs))))
+
+    def sql(self, query: str) -> Rows:
+        """One SELECT in DuckDB's dialect, on the tables and views. It cannot reach files or the network."""
         rows: Rows = []
         with suppress(PartialAnswerError):  # It is raised again, with the rows.
-            rows += self.stream_sql(query, first, last)
+            rows += self.stream_sql(query)
         return self._checked(rows)
 
-    def stream_sql(
-        self, query: str, first: date = date.min, last: date = date.max
-    ) -> Generator[dict[str, Any], None, None]:
+    def stream_sql(self, query: str) -> Generator[dict[str, Any], None, None]:
         """The rows of `sql`, a few at a time. Close it if you stop early, since it holds scratch files."""
-        sql, known = encodable(query), views(self._settings.rates)
-        yield from self._read(lambda reading: reading.answer_user(sql, known, first, last))
+        sql, known = encodable(query), views(self.settings)
+        yield from self._read(lambda reading: reading.answer_user(sql, known))
         self._checked(None)
 
     def _checked(self, answer: R) -> R:
         return self._damage.checked(answer) if self._refuses_partial else answer
 
-    def _rows(
-        self, sql: str, parameters: Sequence[str] = (), first: date = date.min, last: date = date.max
-    ) -> Rows:
-        def ask(reading: "Reading") -> Rows:
-            reading.declare_tables(sql, first, last)
-            return reading.database.rows(sql, parameters)
-
-        return list(self._read(ask))
+    def _rows(self, sql: str, parameters: Sequence[str] = ()) -> Rows:
+        return list(self._read(lambda reading: reading.rows(sql, parameters)))
 
     def _read(self, ask: Callable[["Reading"], Iterable[R]]) -> Iterator[R]:
         """If the tables prove damaged before any row has been given, the change sets alone answer."""
@@ -217,17 +242,27 @@ class History:
         sql = f"SELECT scope, cluster_id FROM gaps WHERE started_at <= {time} AND {time} < ended_at"
         return {(row["scope"], row["cluster_id"]) for row in self._rows(sql)}
 
-    def _window_ahead(self, since: When | None, until: When | None) -> tuple[datetime, datetime]:
-        """Here a span such as `7d` lies ahead."""
+    def _window(
+        self, since: When | None, until: When | None, month: str | None, is_ahead: bool
+    ) -> tuple[datetime, datetime]:
+        """If it `is_ahead`, so is a span such as `7d`."""
+        now, zone = self._now, self.settings.zone
 
         def ahead(when: When) -> datetime:
             with suppress(ValueError):
-                return self._now + parse_duration(when)
-            return parse_time(when, self._now)
+                return now + parse_duration(when)
+            return parse_time(when, now, zone)
 
-        start = self._now if since is None else ahead(since)
-        end = min(start, _LATEST) + DEFAULT_WINDOW if until is None else ahead(until)
-        return parse_window(start, end, self._now)
+        if month is not None:
+            if since is not None or until is not None:
+                raise UsageError("`month` is a whole window; leave out `since` and `until`")
+            return parse_month(month, now, zone)
+        if is_ahead:
+            since = now if since is None else ahead(since)
+            until = min(since, _LATEST) + DEFAULT_WINDOW if until is None else ahead(until)
+        start, end = parse_window(since, until, now, zone)
+        # A sync at this very moment counts.
+        return start, max(end, self._horizon) + timedelta(milliseconds=1) if until is None else end
 
 
 def _diff_rows(before: Snapshot, after: Snapshot) -> Iterator[dict[str, Any]]:

@@ -46,9 +46,14 @@ class KnownNames:
     """
 
     def __init__(
-        self, ledger: Ledger, sql: Callable[[str], Sequence[_Row]], live: Sequence[PackedCluster] = ()
+        self,
+        ledger: Ledger,
+        sql: Callable[[str], Sequence[_Row]],
+        owner_in: Callable[[dict[str, str]], str | None],
+        live: Sequence[PackedCluster] = (),
     ) -> None:
         self._ledger, self._sql, self._live, self._damage = ledger, sql, live, Damage()
+        self._owner_in = owner_in
         self._past: dict[str, list[str]] = {}
 
     def unknown_in(self, filters: FilterArguments) -> Iterator[Unknown]:
@@ -111,6 +116,9 @@ class KnownNames:
             selects = (f"SELECT DISTINCT {', '.join(fields)} FROM {type}_history" for type in types)
             self._past[kind] = list(_names_in(kind, self._asked(" UNION ".join(selects))))
         yield from self._past[kind]
+        if kind == "owner":  # Today's config may find one in labels that gave none when they were read.
+            labels = (label.partition("=") for label in self._names("label"))
+            yield from filter(None, (self._owner_in({key: value}) for key, _, value in labels))
 
     def _rows_of_heads(self, kind: str) -> Iterator[_Row]:
         """They also know a scope with no clusters, and a cluster that is listed but has never been read."""

@@ -21,6 +21,12 @@ def counted(number: float, noun: str) -> str:
     return f"{number:,.10g} {noun}{'' if number == 1 else 's'}"
 
 
+def percentage(share: float, decimals: int = 1) -> str:
+    """What falls short of the whole by more than a rounding error is never shown as 100%."""
+    most = 1 - 10.0 ** -(decimals + 2) if share < 1 - 1e-6 else share
+    return f"{min(share, most):.{decimals}%}"
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest choice, else all of them."""
     names = sorted(choices)

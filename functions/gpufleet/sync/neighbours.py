@@ -31,7 +31,7 @@ Role = Literal["stack", "guest", "heir"]
 _SHARED_KEYS = {
     *("interval", "shortfall_after", "shortfall_tolerance", "critical_share"),
     *("maintenance_after", "warn_before"),
-    *("owner_labels", "machine_types", "groups", "retention"),
+    *("owner_labels", "owners", "machine_types", "groups", "retention"),
 }
 _MAX_VALUE_CHARACTERS = 200
 

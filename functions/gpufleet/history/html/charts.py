@@ -1,25 +1,27 @@
 """Pygal's SVG, without its scripts and styles: style.css colours each chart by its kind and series number."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta, timezone, tzinfo
 from itertools import groupby, pairwise
 from math import ceil, floor, log10
 from typing import Any
-from xml.etree.ElementTree import Element, fromstring
+from xml.etree.ElementTree import fromstring, tostring
 
 import pygal
+from markupsafe import Markup
 from pygal.style import Style
 from pygal.util import truncate
 
 from gpufleet.history.html.timeline import Grid, Step
-from gpufleet.support.times import DAY
+from gpufleet.history.html.wording import model
+from gpufleet.support.times import DAY, in_words
 
-WIDE, NARROW = 1040, 500
-"""In pixels, at the page's full width."""
-_PIXELS_PER_TIME_LABEL = 110
-_MAX_BARS = 80
-_MAX_LABEL = 24
+WIDE, NARROW = 1040, 330
+"""In pixels. A narrow chart is drawn at the size that a phone shows it, so its text does not shrink."""
+_PIXELS_PER_TIME_LABEL = 80
+_PIXELS_PER_BAR = 13
+_MAX_LABEL = 16
 _LEAST_SHADE = 0.06
 _COMMON = {
     "show_legend": False,
@@ -31,24 +33,24 @@ _COMMON = {
 }
 
 
-def readiness_chart(title: str, steps: Sequence[Step], width: int, height: int) -> Element:
-    values = [value for step in steps for value in (step.ready, step.desired) if value is not None] or [0]
+def readiness_chart(title: str, steps: Sequence[Step], zone: tzinfo, width: int, height: int) -> Markup:
+    values = [value for step in steps for value in (step.ready, step.expected) if value is not None] or [0]
     margin = max(max(values) - min(values), max(values) / 10) / 8
     ticks = _round_ticks(max(0, min(values) - margin), max(values) + margin)
     low, high = ticks[0], ticks[-1]
-    chart = pygal.XY(**_COMMON, **_axes(steps, ticks, width), height=height, show_dots=False, zero=low)
+    chart = pygal.XY(**_COMMON, **_axes(steps, ticks, zone, width), height=height, show_dots=False, zero=low)
     for shade in (_partly, _wholly):
         chart.add("", [(x, low + (high - low) * share) for x, share in _stairs(steps, shade)], fill=True)
-    chart.add("", _stairs(steps, lambda s: s.desired), allow_interruptions=True)
+    chart.add("", _stairs(steps, lambda s: s.expected), allow_interruptions=True)
     chart.add("", _stairs(steps, lambda s: s.ready), allow_interruptions=True)
     return _svg(chart, "readiness", title)
 
 
-def incidents_chart(opened: Iterable[datetime], steps: Sequence[Step]) -> Element:
-    grid = Grid(steps[0].start, steps[-1].end, _MAX_BARS)
-    counts = Counter(map(grid.place, opened))
+def incidents_chart(opened: Iterable[datetime], steps: Sequence[Step], zone: tzinfo, width: int) -> Markup:
+    grid = Grid(steps[0].start, steps[-1].end, width // _PIXELS_PER_BAR, zone)
+    counts = Counter(grid.place(time) for time in opened if time >= steps[0].start)
     ticks = _round_ticks(0, max(counts.values(), default=1))
-    chart = pygal.Histogram(**_COMMON, **_axes(steps, ticks, WIDE), height=150)
+    chart = pygal.Histogram(**_COMMON, **_axes(steps, ticks, zone, width), height=150)
     for shade in (_partly, _wholly):
         stairs = _stairs(steps, shade)
         runs = zip(stairs[::2], stairs[1::2], strict=True)
@@ -56,7 +58,7 @@ def incidents_chart(opened: Iterable[datetime], steps: Sequence[Step]) -> Elemen
     bars = [
         {
             "value": (counts[place], start.timestamp(), end.timestamp()),
-            "tooltip": f"{counts[place]} opened from {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC",
+            "tooltip": f"{counts[place]} opened from {in_words(zone, start, end)}",
         }
         for place, (start, end) in enumerate(pairwise(grid.edges))
         if counts[place]
@@ -65,8 +67,9 @@ def incidents_chart(opened: Iterable[datetime], steps: Sequence[Step]) -> Elemen
     return _svg(chart, "incidents", "Incidents opened over time")
 
 
-def gpus_chart(bars: Sequence[tuple[str, float, float]]) -> Element:
-    """Each bar is a name, its held GPUs, and its ready ones."""
+def gpus_chart(rows: Sequence[Mapping[str, Any]]) -> Markup:
+    """Each row has a cloud, a GPU model, and how many are `held` and `ready`."""
+    bars = [(model(row), row["held"], row["ready"]) for row in rows]
     ticks = _round_ticks(0, max(held for _, held, _ in bars))
     chart = pygal.HorizontalStackedBar(
         **_COMMON, **_value_axis(ticks), width=NARROW, height=40 + 32 * len(bars)
@@ -105,18 +108,20 @@ def _value_axis(ticks: Sequence[int]) -> dict[str, Any]:
     return {"range": (ticks[0], ticks[-1]), "y_labels": [{"value": n, "label": f"{n:,}"} for n in ticks]}
 
 
-def _axes(steps: Sequence[Step], ticks: Sequence[int], width: int) -> dict[str, Any]:
+def _axes(steps: Sequence[Step], ticks: Sequence[int], zone: tzinfo, width: int) -> dict[str, Any]:
     since, until = steps[0].start, steps[-1].end
-    grid = Grid(since, until, width // _PIXELS_PER_TIME_LABEL)
+    grid = Grid(since, until, width // _PIXELS_PER_TIME_LABEL, zone)
     day = "%Y-%m-%d" if until - since > 180 * DAY else "%b %d"
+    # A grid of days keeps the offset that it began with, which summer time may have changed since.
+    clock = timezone(since.astimezone(zone).utcoffset() or timedelta()) if grid.width >= DAY else zone
+    times = (time.astimezone(clock) for time in grid.edges[1:-1] or [since])
     labels = [
-        {"value": time.timestamp(), "label": time.strftime("%H:%M" if time.hour or time.minute else day)}
-        for time in grid.edges[1:-1] or [since]
+        {"value": t.timestamp(), "label": t.strftime("%H:%M" if t.hour or t.minute else day)} for t in times
     ]
     return _value_axis(ticks) | {"width": width, "x_labels": labels}
 
 
-def _svg(chart: Any, kind: str, title: str) -> Element:
+def _svg(chart: Any, kind: str, title: str) -> Markup:
     root = fromstring(chart.render())
     for element in list(root.iter()):
         element.tag = element.tag.rpartition("}")[2]  # HTML knows SVG without its namespace
@@ -126,4 +131,4 @@ def _svg(chart: Any, kind: str, title: str) -> Element:
         unused = ("defs", "desc") if parent.get("class") in ("bar", "histbar") else ("defs", "desc", "title")
         parent[:] = [child for child in parent if child.tag not in unused]
     root.attrib = {"viewBox": root.attrib["viewBox"], "class": kind, "role": "img", "aria-label": title}
-    return root
+    return Markup(tostring(root, encoding="unicode", method="html"))

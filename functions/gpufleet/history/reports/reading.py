@@ -1,7 +1,7 @@
 """Runs SQL on the tables as they would be if compacted now. It only reads the store."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
 from typing import Any
@@ -10,6 +10,7 @@ import duckdb
 
 from gpufleet.errors import UsageError
 from gpufleet.history.reports import Query
+from gpufleet.history.reports.dialect import MACROS, for_duckdb
 from gpufleet.history.tables import TABLES
 from gpufleet.history.tables.database import Database, open_database
 from gpufleet.history.tables.manifest import Manifest
@@ -20,23 +21,28 @@ from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.values import did_you_mean
 
+DayTest = Callable[[date], bool]
+
 _CATALOGUE_WORDS = {"tables", "information_schema", "duckdb_views", "duckdb_columns"}
+
+
+def _every_day(day: date) -> bool:
+    return True
 
 
 class Reading:
     def __init__(self, database: Database, merge: Merge) -> None:
         self.database, self._merge = database, merge
+        self._declared: set[str] = set()
 
-    def declare_tables(self, sql: str, first: date = date.min, last: date = date.max) -> None:
-        """Make a view of each table that the SQL may name, so that no other is fetched."""
-        days = [day for day in self._merge.days if first <= day <= last]
-        for name in _words(sql) & TABLES.keys():
-            rows = self._merge.select(TABLES[name], days)
-            self._declare(name, f"FROM ({rows}) WHERE NOT {self._merge.is_damaged()}")
+    def rows(
+        self, sql: str, parameters: Sequence[str] = (), is_needed: DayTest = _every_day
+    ) -> list[dict[str, Any]]:
+        """A daily table keeps the days that were needed when it was first named."""
+        self._declare_tables(sql, is_needed)
+        return self.database.rows(for_duckdb(sql), parameters)
 
-    def answer_user(
-        self, sql: str, views: Mapping[str, Query], first: date, last: date
-    ) -> Iterator[dict[str, Any]]:
+    def answer_user(self, sql: str, views: Mapping[str, Query]) -> Iterator[dict[str, Any]]:
         with _blaming_the_query([*TABLES, *views]):
             statements = self.database.connection.extract_statements(sql)
         if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
@@ -45,14 +51,22 @@ class Reading:
         if words & _CATALOGUE_WORDS:
             words |= {*TABLES, *views}
         used = {name: view.sql for name, view in views.items() if name in words}
-        self.declare_tables(" ".join([*words, *used.values()]), first, last)
+        self._declare_tables(" ".join([*words, *used.values()]), _every_day)
         for name, rows in used.items():
-            self._declare(name, rows)
+            self._declare(name, for_duckdb(rows))
         self.database.confine()
         with _blaming_the_query([*TABLES, *views]):
             yield from self.database.stream(sql)
 
+    def _declare_tables(self, sql: str, is_needed: DayTest) -> None:
+        """Make a view of each table that the SQL may name, so that no other is fetched."""
+        days = list(filter(is_needed, self._merge.days))
+        for name in _words(sql) & TABLES.keys() - self._declared:
+            rows = self._merge.select(TABLES[name], days)
+            self._declare(name, f"FROM ({rows}) WHERE NOT {self._merge.is_damaged()}")
+
     def _declare(self, name: str, rows: str) -> None:
+        self._declared.add(name)
         self.database.connection.execute(f'CREATE VIEW "{name}" AS {rows}')
 
 
@@ -62,8 +76,7 @@ def open_reading(
 ) -> Iterator[Reading]:
     """The manifest must have been read before the heads, or it could be ahead of them."""
     with open_database(ledger.objects) as database:
-        # Athena's returns the value, and DuckDB's own a list.
-        database.connection.execute("CREATE MACRO element_at(items, key) AS items[key]")
+        database.connection.execute(MACROS)
         uncompacted = Uncompacted(ledger, manifest, heads, database.scratch, horizon, damage)
         yield Reading(database, Merge(database, manifest, uncompacted, horizon.date()))
 

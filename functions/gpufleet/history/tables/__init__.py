@@ -27,6 +27,7 @@ JSON = Type("JSON", "string", "varchar")
 """Stored as text."""
 INTEGER = Type("BIGINT", "bigint", "bigint")
 NUMBER = Type("DOUBLE", "double", "double")
+MONEY = Type("DECIMAL(18,2)", "decimal(18,2)", "decimal(18,2)")
 FLAG = Type("BOOLEAN", "boolean", "boolean")
 TIME = Type("TIMESTAMP", "timestamp", "timestamp")
 """UTC, in whole milliseconds, which is all that Athena keeps."""
@@ -116,10 +117,19 @@ EVENTS = Table(
     | {"scope": TEXT, "change_set": INTEGER},
     daily=True,
 )
+LOST_MACHINE = {
+    **dict.fromkeys(("name", "alias_id", "state", "zone", "machine_type", "purchase_option"), TEXT),
+    "physical_host_id": TEXT,
+    "labels": LABELS,
+}
+"""What an incident keeps of its node, beyond its own fields."""
 INCIDENTS = Table(
     "incidents",
     "Each incident as it now stands.",
-    columns_of(Incident) | _PLACE | {"physical_host_id": TEXT, "labels": LABELS, "change_set": INTEGER},
+    columns_of(Incident)
+    | _PLACE
+    | LOST_MACHINE
+    | {"successor_ids": NAMES, "first_node_id": TEXT, "change_set": INTEGER},
 )
 ALERTS = Table(
     "alerts",
@@ -136,7 +146,7 @@ GAPS = Table(
 )
 BASELINES = Table(
     "baselines",
-    "The clusters that existed before they were first read.",
+    "The clusters, and each scope's list of them, that existed before they were first read.",
     _PLACE | {"cluster_id": TEXT, "cluster_name": TEXT, "listed_from": TIME, "known_from": TIME},
 )
 SCOPES = Table(

@@ -35,7 +35,9 @@ from gpufleet.support.times import DAY, midnight
 
 _ATTEMPTS = 4
 _MAX_STEP_DAYS = 32
-_MEMORY = "1GB"
+# With statistics, DuckDB would mark a column as required on each day that has no null in it, and other
+# readers refuse a table whose days differ.
+_DUCKDB_SETTINGS = {"memory_limit": "1GB", "disabled_optimizers": "statistics_propagation"}
 _MAX_UNVOUCHED = 7 * DAY
 
 
@@ -168,7 +170,7 @@ class _Run:
     def _step(self, heads: Sequence[Head], horizon: datetime, last_day: date | None) -> date:
         """Merge everything up to the end of a day, or without one, all there is."""
         through = midnight(last_day + DAY) - timedelta.resolution if last_day else None
-        with open_database(self._objects, memory_limit=_MEMORY) as database:
+        with open_database(self._objects, **_DUCKDB_SETTINGS) as database:
             uncompacted = Uncompacted(
                 self._ledger, self.manifest, heads, database.scratch, horizon, self.damage, through
             )
@@ -206,11 +208,12 @@ class _Run:
 
     def _write(self, database: Database, table: Table, key: str, rows: str) -> None:
         file = database.scratch / "out.parquet"
-        times = (f'CAST("{c}" AS TIMESTAMP_MS) AS "{c}"' for c, type in table.columns.items() if type == TIME)
+        # The day is left out, since it is in the key.
+        columns = (f'"{c}"' + f'::TIMESTAMP_MS AS "{c}"' * (t == TIME) for c, t in table.columns.items())
         order = ", ".join(c for c in ("scope", "cluster_id", "id", "valid_from") if c in table.columns)
         # The run id makes the bytes, and so the version, differ from those of every other run.
         database.connection.execute(
-            f"""COPY (SELECT * REPLACE ({", ".join(times)}) FROM ({rows}) ORDER BY {order}) TO {text(file)}
+            f"""COPY (SELECT {", ".join(columns)} FROM ({rows}) ORDER BY {order}) TO {text(file)}
             (FORMAT parquet, COMPRESSION zstd, KV_METADATA {{run_id: '{self._id}'}})"""
         )
         self._replace(key, file.read_bytes())

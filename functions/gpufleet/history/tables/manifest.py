@@ -22,6 +22,8 @@ from gpufleet.store.objects import Objects
 from gpufleet_schemas.base import Model, Time
 
 KEY = f"{PREFIX}manifest.json"
+_LAYOUT = 2
+"""Raise it when the files change in a way that their columns do not show."""
 
 
 class TablesDamageError(DamageError):
@@ -52,7 +54,7 @@ class HeadNote(Model):
 
 class Manifest(Versioned):
     columns: str = ""
-    """A digest of the tables' columns. Tables with other columns are rebuilt."""
+    """A digest of the tables' columns and layout. Tables with another are rebuilt."""
     run_id: str = ""
     """The only compaction that may write."""
     finished_at: Time | None = None
@@ -118,4 +120,4 @@ def load_manifest(objects: Objects) -> tuple[Manifest, str | None]:
 @cache
 def _digest() -> str:
     layout = [(table.name, table.daily, [*map(str, table.columns.items())]) for table in TABLES.values()]
-    return sha256(repr(layout).encode()).hexdigest()[:16]
+    return sha256(repr((_LAYOUT, layout)).encode()).hexdigest()[:16]

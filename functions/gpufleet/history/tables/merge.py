@@ -128,14 +128,28 @@ class Merge:
     def _incidents(self) -> str:
         """The latest word on each, with the machine as it was when the incident opened."""
         table = tables.INCIDENTS
-        kept = ", ".join(f"first({c}) OVER opening AS {c}" for c in ("region", "physical_host_id", "labels"))
+        kept = "".join(f"first({c}) OVER opening AS {c}, " for c in ("region", *tables.LOST_MACHINE))
         return f"""
-            SELECT * REPLACE ({kept})
-            FROM (SELECT *, 0 AS age FROM {self._stored(table)} UNION ALL BY NAME
-                SELECT *, change_set AS age FROM {self._new(table)})
-            WHERE opened_at >= {self._floor}
-            WINDOW opening AS (PARTITION BY incident_id ORDER BY age)
-            QUALIFY row_number() OVER (PARTITION BY incident_id ORDER BY change_set DESC) = 1"""
+            WITH RECURSIVE latest AS (
+                SELECT * EXCLUDE (first_node_id) REPLACE ({kept}
+                    list_sort(list_distinct(flatten(list(successor_ids) OVER (PARTITION BY incident_id))))
+                        AS successor_ids)
+                FROM (SELECT *, 0 AS age FROM {self._stored(table)} UNION ALL BY NAME
+                    SELECT *, change_set AS age FROM {self._new(table)})
+                WINDOW opening AS (PARTITION BY incident_id ORDER BY age)
+                QUALIFY row_number() OVER (PARTITION BY incident_id ORDER BY change_set DESC) = 1
+                    AND (opened_at >= {self._floor} OR coalesce(closed_at, {_FOREVER}) > {self._floor})),
+            parents AS (
+                SELECT i.incident_id, arg_min(p.incident_id, (p.opened_at, p.incident_id)) AS parent
+                FROM latest i JOIN (
+                    SELECT scope, incident_id, opened_at, unnest(successor_ids) AS node_id FROM latest
+                ) p ON p.scope = i.scope AND p.node_id = i.node_id AND p.opened_at < i.opened_at
+                GROUP BY ALL),
+            lines AS (
+                SELECT incident_id, node_id AS first_node_id FROM latest ANTI JOIN parents USING (incident_id)
+                UNION ALL
+                SELECT p.incident_id, l.first_node_id FROM parents p JOIN lines l ON l.incident_id = p.parent)
+            FROM latest JOIN lines USING (incident_id)"""
 
     def _alerts(self) -> str:
         """An alert's event, its resolution and its head each give some columns, and they do not disagree."""
@@ -174,9 +188,13 @@ class Merge:
 
     def _baselines(self) -> str:
         table = tables.BASELINES
+        rows = _union(
+            [f"FROM {self._stored(table)} WHERE known_from IS NOT NULL", f"FROM {self._new(table)}"]
+        )
         parts = [
-            f"FROM {self._stored(table)} WHERE known_from > {self._floor}",
-            f"FROM {self._new(table)} WHERE coalesce(known_from, {_FOREVER}) > {self._floor}",
+            f"FROM ({rows}) WHERE coalesce(known_from, {_FOREVER}) > {self._floor}",
+            f"""SELECT * REPLACE ({self._floor} AS known_from) FROM ({rows})
+            WHERE cluster_id IS NULL AND known_from <= {self._floor}""",
         ]
         if self._uncompacted.kept_from == self.days[0]:
             parts.append(
@@ -211,7 +229,9 @@ class Merge:
         if last in days:
             # This day is copied, as a compaction may replace it in mid-query.
             self._database.parquet([table.key(last)])
-        return self._database.parquet([table.key(day) for day in days], settled=True)
+        files = self._database.parquet([table.key(day) for day in days], settled=True)
+        day = f"substr(filename, -{len('2027-01-02/data.parquet')}, 10)"
+        return f"(SELECT *, {day} AS {PARTITION} FROM {files})"
 
     def _new(self, table: Table) -> str:
         return self._load(table.name, table.columns)

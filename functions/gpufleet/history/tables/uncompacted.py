@@ -20,6 +20,7 @@ from gpufleet.history.tables import (
     GAPS,
     HISTORY_OF,
     INCIDENTS,
+    LOST_MACHINE,
     RESERVATION_HISTORY,
     SCOPES,
 )
@@ -32,6 +33,7 @@ from gpufleet.store.damage import Damage
 from gpufleet.store.formats import refusing_corruption
 from gpufleet.store.layout import sequence_of
 from gpufleet.store.ledger import Ledger
+from gpufleet_schemas import Incident
 from gpufleet_schemas.events import RECORD_EVENTS, RESERVATION_EVENTS, RESOLUTIONS, TYPE_PREFIX
 
 COMPACTED_THROUGH = "compacted_through"
@@ -41,6 +43,8 @@ _CLOCKS_DIFFER_BY = timedelta(minutes=15)
 
 _FiledRows = Iterator[tuple[str, dict[str, Any]]]
 """Each row with the name of its file."""
+_Machines = dict[str, dict[str, Any]]
+"""By node id: what its incident keeps of it."""
 
 
 def horizon_of(heads: Sequence[Head], now: datetime) -> datetime:
@@ -91,7 +95,8 @@ class Uncompacted:
 
     def _read_scope(self, head: Head) -> None:
         chain = ChainReader(self._ledger, head)
-        compacted = self.compacted_through.get(head.scope) or self._start_at_boundary(chain)
+        machines: _Machines = {}
+        compacted = self.compacted_through.get(head.scope) or self._start_at_boundary(chain, machines)
         newest, reached = None, None
         after = sequence_of(compacted)
         walk = chain.newest_first(after=after) if self.is_whole else chain.through(self._through, after=after)
@@ -101,10 +106,11 @@ class Uncompacted:
                 self._write(_gaps_open_at(self.horizon, header))
                 continue
             newest, reached = newest or change_set.key, header.parent
+            found: _Machines = {}
             if header.baseline:
-                self._write(self._baseline_rows(header, header.time), header.time)
+                self._write(self._baseline_rows(head, header, header.time, found), header.time)
             with refusing_corruption(self._ledger.objects.address(change_set.key)):
-                self._write(_change_rows(head, change_set), header.time)
+                self._write(_change_rows(head, change_set, found or machines), header.time)
         if (newest and reached != compacted) or (
             head.chain.sequence <= sequence_of(compacted) and head.chain.change_set != compacted
         ):
@@ -112,22 +118,33 @@ class Uncompacted:
         if latest := newest or compacted:
             self.compacted_through[head.scope] = latest
 
-    def _start_at_boundary(self, chain: ChainReader) -> str | None:
+    def _start_at_boundary(self, chain: ChainReader, machines: _Machines) -> str | None:
         """The snapshot at the retention boundary, if there is one, stands in for the baseline."""
         boundary = chain.retention_boundary()[0]
         if boundary is None:
             return None
         header = chain.change_set(boundary.change_set).header
-        self._write(self._baseline_rows(header, boundary.since), boundary.since)
+        self._write(self._baseline_rows(chain.head, header, boundary.since, machines), boundary.since)
+        # Only the head may be left to tell of an incident that has been open all along.
+        lasting = (each.incident for each in chain.head.health.incidents)
+        self._write(
+            _incident_row(chain.head, header, each, machines.get(each.node_id, {}))
+            for each in lasting
+            if each.opened_at < boundary.since
+        )
         with self._lock:
             self.kept_from = max(self.kept_from or date.min, boundary.since.date())
         return boundary.change_set
 
-    def _baseline_rows(self, header: ChangeSetHeader, time: datetime) -> _FiledRows:
+    def _baseline_rows(
+        self, head: Head, header: ChangeSetHeader, time: datetime, machines: _Machines
+    ) -> _FiledRows:
+        """It notes in `machines` the nodes that are not ready, since no event tells of them."""
         if header.snapshot is None:
             return
         first, lines = self._ledger.snapshot_lines(header.snapshot)
         version = {"scope": header.scope, "change_set": header.sequence, "changed_at": time}
+        yield BASELINES.name, head.where._asdict() | version | {"known_from": time}
         for reservation in first.reservations:
             yield RESERVATION_HISTORY.name, dict(reservation) | version | {"event": "sync.baseline"}
         for record in map(from_json, lines):
@@ -135,6 +152,8 @@ class Uncompacted:
             if record["record_type"] == "cluster":
                 names = {"cluster_id": record["id"], "cluster_name": record.get("name"), "known_from": time}
                 yield BASELINES.name, record | version | names
+            elif record["record_type"] == "node" and record["state"] != "ready":
+                machines[record["id"]] = _lost_machine(record, {})
 
     def _write(self, rows: Iterable[tuple[str, dict[str, Any]]], time: datetime | None = None) -> None:
         lines: dict[str, list[bytes]] = {}
@@ -148,7 +167,7 @@ class Uncompacted:
                     self.first_days[name] = min(self.first_days.get(name, date.max), time.date())
 
 
-def _change_rows(head: Head, change_set: ChangeSet) -> _FiledRows:
+def _change_rows(head: Head, change_set: ChangeSet, machines: _Machines) -> _FiledRows:
     header = change_set.header
     origin = {"scope": header.scope, "change_set": header.sequence}
     told: dict[str | None, dict[str, Any]] = {}
@@ -174,13 +193,23 @@ def _change_rows(head: Head, change_set: ChangeSet) -> _FiledRows:
             yield HISTORY_OF[record["record_type"]].name, record | origin | version
     for gap in header.gaps:
         yield GAPS.name, origin | {"cluster_id": gap.cluster_id, "started_at": gap.start, "ended_at": gap.end}
-        if gap.cluster_id in added:
-            cluster = told[gap.cluster_id]["record"]
-            names = {"cluster_id": cluster["id"], "cluster_name": cluster["name"]}
-            yield BASELINES.name, cluster | origin | names | {"listed_from": gap.start, "known_from": gap.end}
+    starts = {gap.cluster_id: gap.start for gap in header.gaps}
+    for id in added if None in starts else added & starts.keys():
+        times = {"listed_from": starts.get(id, header.time), "known_from": header.time}
+        cluster = told[id]["record"]
+        yield BASELINES.name, cluster | origin | {"cluster_id": id, "cluster_name": cluster["name"]} | times
     for incident in header.incidents:
-        lost = _lost_machine(told[incident.node_id]) if incident.node_id in told else {}
-        yield INCIDENTS.name, head.where._asdict() | lost | incident.model_dump() | origin
+        data = told.get(incident.node_id)
+        lost = _lost_machine(data["record"], data["changes"]) if data else machines.get(incident.node_id, {})
+        yield _incident_row(head, header, incident, lost)
+
+
+def _incident_row(
+    head: Head, header: ChangeSetHeader, incident: Incident, lost: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    successors = list({incident.replacement_node_id} - {incident.node_id, None})
+    own = {"scope": header.scope, "change_set": header.sequence, "successor_ids": successors}
+    return INCIDENTS.name, head.where._asdict() | lost | incident.model_dump() | own
 
 
 def _gaps_open_at(horizon: datetime, later: ChangeSetHeader) -> _FiledRows:
@@ -190,17 +219,17 @@ def _gaps_open_at(horizon: datetime, later: ChangeSetHeader) -> _FiledRows:
             yield GAPS.name, {"scope": later.scope, "cluster_id": gap.cluster_id, "started_at": gap.start}
 
 
-def _lost_machine(data: dict[str, Any]) -> dict[str, Any]:
+def _lost_machine(record: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """What an incident lacks, from the event that opens it. That may already show the successor."""
-    record, changes = data["record"], data["changes"]
-    labels = dict(record["labels"])
+    labels = dict(record.get("labels", {}))
     if "instance_id" in changes:
         labels |= {
             k.removeprefix("labels."): c["before"] for k, c in changes.items() if k.startswith("labels.")
         }
     return {
-        "region": record["region"],
-        "physical_host_id": changes.get("physical_host_id", {}).get("before", record["physical_host_id"]),
+        **{key: changes.get(key, {}).get("before", record.get(key)) for key in LOST_MACHINE},
+        "region": record.get("region"),
+        "state": record["state"],
         "labels": {key: value for key, value in labels.items() if value is not None},
     }
 
@@ -226,7 +255,7 @@ def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
             and (start := status.read_at + timedelta(seconds=status.interval_seconds)) < horizon
         ):
             yield GAPS.name, scope | {"cluster_id": cluster_id, "started_at": start}
-        if cluster_id and not status.read_at:
+        if not status.read_at and (cluster_id or not head.chain.baseline or head.reads.failed_listings):
             names = {
                 "cluster_id": cluster_id,
                 "cluster_name": status.name,
