@@ -48,7 +48,7 @@ def live_through_everything(harness):
     tune.nodes[0].maintenance_at = None
     harness.events()
 
-    world.add_reservation("aws", "spare", 2)
+    world.add_reservation("yandex", "spare", 2)
     harness.events()
     world.reservations[0].nodes = 4
     harness.events()

@@ -11,7 +11,6 @@ import pytest
 from cloudevents.core.bindings.http import HTTPMessage, from_http_event
 from hatchling.builders.wheel import WheelBuilder
 
-from gpufleet.clouds import cloud_named
 from gpufleet_schemas import Event, EventData, Incident, Node, parse_event
 from gpufleet_schemas.events import EVENT_NAMES
 from tests.delivery.manual import ROOT, code_blocks, page
@@ -33,8 +32,6 @@ PYDANTIC = ("pydantic", "pydantic_core", "annotated_types", "typing_extensions",
 
 @pytest.mark.parametrize("name", EVENT_NAMES)
 def test_the_official_sdk_accepts_every_event(story, name):
-    if name.startswith("reservation.") and not cloud_named("aws").reservation_operations:
-        pytest.skip("no cloud of the story lists reservations")
     events = [event for event in story.published if event["type"] == f"gpufleet.{name}"]
     assert events
     for event in events:

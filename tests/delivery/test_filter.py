@@ -5,13 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from gpufleet.clouds import cloud_named
 from gpufleet.config.subscription import SEVERITIES
 from gpufleet.delivery.filter import EventFilter, sample_event
-from gpufleet_schemas.events import EVENT_NAMES, RESERVATION_EVENTS, RESOLUTIONS
+from gpufleet_schemas.events import EVENT_NAMES, RESOLUTIONS
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
-UNSEEN = set(() if cloud_named("aws").reservation_operations else RESERVATION_EVENTS)
 ALERTS_AND_RESOLUTIONS = {*RESOLUTIONS, *RESOLUTIONS.values()}
 
 
@@ -32,10 +30,10 @@ filters = st.builds(
 @pytest.mark.parametrize(
     ("keys", "names"),
     [
-        ({}, set(EVENT_NAMES) - UNSEEN),
+        ({}, set(EVENT_NAMES)),
         (
             {"events": "*.removed"},
-            {"cluster.removed", "group.removed", "node.removed", "reservation.removed"} - UNSEEN,
+            {"cluster.removed", "group.removed", "node.removed", "reservation.removed"},
         ),
         (
             {"events": ["gpufleet.Node.Failed", "group.short"]},
