@@ -170,7 +170,11 @@ class Owners:
                 return last.model_copy(
                     update={name: fields[name] for name in (*_SHARED_FIELDS, "cluster_name")}
                 )
-            return mark_pending(Group.model_validate({"role": "compute"} | fields), failed) if nodes else None
+            # A pool that has just lost every machine may be known by nothing but this record.
+            is_there = nodes or (last and last.desired_nodes)
+            return (
+                mark_pending(Group.model_validate({"role": "compute"} | fields), failed) if is_there else None
+            )
         return Group.model_validate({"role": "compute"} | fields) if nodes or pool else None
 
 
