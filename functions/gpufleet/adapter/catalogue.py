@@ -3,7 +3,7 @@
 Every part of that file is optional. Memory is per device, in MiB, as the cloud states it.
 
 - `cpu` has globs for the families known to have no accelerator. Any other unlisted type is unknown, not zero.
-- `[types]` has a `MachineType` for each name.
+- `[types]` has a `MachineType` for each name, and for the same name after `prefix`.
 - `[accelerators]` names the devices that a cloud reports on a machine whose type does not fix them.
 - `[vendors]` names the makers of models that `gpu_vendors.toml` lacks.
 
@@ -104,7 +104,7 @@ class Catalogue:
         )
 
     def _entry(self, machine_type: str, accelerator: str) -> dict[str, Any]:
-        entry = self._cloud.get("types", {}).get(machine_type)
+        entry = self._cloud.get("types", {}).get(machine_type.removeprefix(self._cloud.get("prefix", "")))
         if entry is None:
             entry = self._cloud.get("accelerators", {}).get(accelerator)
         if entry is None and accelerator:

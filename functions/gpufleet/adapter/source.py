@@ -82,6 +82,10 @@ class Source(ConfigModel):
     def may_cover(self, scope: Scope) -> bool:
         """False if the config alone shows that the scope is not this source's."""
 
+    def sees_all_of(self, scope: Scope) -> bool:
+        """False if another source that leads to the scope may list more of it, and so should be used."""
+        return True
+
     @property
     def cluster_filters(self) -> tuple[str, ...]:
         """The conditions by which it leaves out some of a scope's clusters, as a person would read them."""

@@ -158,7 +158,11 @@ def leads_to(ledger: Ledger, source: Source, scope: Scope) -> bool:
 def merge(targets: list[Target]) -> list[Target]:
     """Sources that overlap count a scope once."""
     merged: dict[Scope, Target] = {}
-    for target in sorted(targets, key=lambda target: (target.dropped, target.is_guess)):
+
+    def rank(target: Target) -> tuple[bool, ...]:
+        return target.dropped, target.is_guess, not target.sources[0].sees_all_of(target.scope)
+
+    for target in sorted(targets, key=rank):
         if target.scope not in merged:
             merged[target.scope] = target
         elif not (target.dropped or target.is_guess):

@@ -1,4 +1,4 @@
-"""What SageMaker HyperPod says beyond the shared columns, under its own names in snake case."""
+"""What AWS says beyond the shared columns. SageMaker HyperPod's fields have its own names, in snake case."""
 
 from typing import Annotated, Literal
 
@@ -115,6 +115,12 @@ class AwsGroup(Model):
     training_plan: AwsTrainingPlan | None = None
     ultra_servers: Unordered[AwsUltraServer] = ()
     """Those of the group's training plan."""
+    auto_scaling_groups: Names = ()
+    """On EC2, the names of those that give it its size."""
+    launch_template_versions: Names = ()
+    """Those that its Auto Scaling groups and their instances name, as `ID:VERSION`."""
+    capacity_blocks: Names = ()
+    """The reservation ids of those that its nodes run in, or last ran in."""
 
 
 class AwsNode(Model):
@@ -129,6 +135,11 @@ class AwsNode(Model):
     availability_zone_id: Text = None
     private_primary_ipv6: Text = None
     capacity_type: Text = None
+    """On EC2, the instance's lifecycle, such as `capacity-block`."""
+    impairment: Text = None
+    """The status check that an EC2 instance fails."""
+    in_standby: bool | None = None
+    """Null outside an Auto Scaling group."""
     threads_per_core: int | None = None
     desired_image_id: Text = None
     desired_image_release_version: Text = None

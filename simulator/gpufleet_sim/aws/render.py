@@ -198,6 +198,7 @@ def plan(cluster: SimCluster, group: SimGroup) -> Json:
         "TrainingPlanName": plan_arn(cluster, group).rpartition("/")[2],
         # HyperPod returns no script or metadata; the fee is what must not be kept.
         "UpfrontFee": CANARY,
+        "InUseInstanceCount": sum(node.instance_id is not None for node in group.nodes),
         "TargetResources": ["hyperpod-cluster"],
         "ReservedCapacitySummaries": [capacity],
     }

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 from urllib.parse import parse_qsl
 
-from gpufleet_sim.aws import render
-from gpufleet_sim.aws.errors import JSON_TYPE, STS_CALLS, error_reply, refuse
+from gpufleet_sim.aws import ec2, render
+from gpufleet_sim.aws.errors import JSON_TYPE, MACHINE_CALLS, STS_CALLS, error_reply, refuse
 from gpufleet_sim.aws.identity import Caller, Identities
 from gpufleet_sim.aws.render import Json
 from gpufleet_sim.http import HttpServer, Reply, Request
@@ -51,6 +51,11 @@ class AwsServer(HttpServer, SimCloud):
     habits = Habits("111122223333", "us-east-1", "ml.p5.48xlarge", "i-{:017x}", has_slots=True)
     list_call = "ListClusters"
     members_call = "ListClusterNodes"
+    machine_kinds = ec2.KINDS
+    pool_kind = "auto_scaling_group"
+    machines_call = "DescribeInstances"
+    sizes_call = "DescribeAutoScalingGroups"
+    reservations_call = "DescribeCapacityReservations"
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -59,7 +64,9 @@ class AwsServer(HttpServer, SimCloud):
         self.accounts: dict[str, Json] = {}
         """Members of the organization besides those with clusters, each with any `Name` or `State`."""
         self.closed_regions: dict[str, str] = {}
-        """A region, and whether it is `unsupported`, `disabled` or `forbidden`."""
+        """A region, and whether it is `unsupported` (by HyperPod alone), `disabled` or `forbidden`."""
+        self.ungranted: set[str] = set()
+        """Calls that the caller's policy lacks. A closed region refuses before it looks at that."""
         self._secret = self.secret_for(self.habits.account)
         self._clusters = _Index[SimCluster](lambda cluster: [render.cluster_arn(cluster)])
         self._nodes = _Index[SimNode](lambda node: (node.instance_id, render.logical_id(node)))
@@ -87,8 +94,13 @@ class AwsServer(HttpServer, SimCloud):
         caller = self.identities.caller(call, request)
         if call in STS_CALLS:
             return self.identities.answer(call, caller, params)
-        if call != "ListAccounts" and caller.region in self.closed_regions:
-            raise refuse(call, *_CLOSED[self.closed_regions[caller.region]])
+        closed = self.closed_regions.get(caller.region)
+        if closed and call != "ListAccounts" and not (closed == "unsupported" and call in MACHINE_CALLS):
+            raise refuse(call, *_CLOSED[closed])
+        if call in self.ungranted:
+            raise refuse(call, *_REFUSALS["denied"][:2])
+        if call in MACHINE_CALLS:
+            return ec2.Ec2(self.world, self.weather, caller, params).answer()
         if named:
             body = self._about_cluster(call, self._cluster(call, caller, named), params)
         else:
@@ -96,7 +108,7 @@ class AwsServer(HttpServer, SimCloud):
         return Reply(body, headers=JSON_TYPE)
 
     def _about_scope(self, call: str, caller: Caller, params: Json) -> Json:
-        clusters = self.world.in_scope("aws", *caller)
+        clusters = self._hyperpod_clusters(caller)
         planned = [(cluster, group) for cluster in clusters for group in render.planned(cluster)]
         match call:
             case "ListClusters":
@@ -178,6 +190,9 @@ class AwsServer(HttpServer, SimCloud):
     def _account(self, id: str) -> Json:
         return {"Id": id, "Name": f"account-{id}", "State": "ACTIVE"} | self.accounts.get(id, {})
 
+    def _hyperpod_clusters(self, caller: Caller) -> list[SimCluster]:
+        return [each for each in self.world.in_scope("aws", *caller) if not ec2.is_plain(each)]
+
     def _by_arn(self, arn: str) -> SimCluster | None:
         clusters = self.world.clusters
         return self._clusters.remembered(clusters, arn) or self._clusters.scanned(clusters, arn)
@@ -186,7 +201,7 @@ class AwsServer(HttpServer, SimCloud):
         if named.startswith("arn:"):
             cluster = self._by_arn(named)
         else:
-            cluster = next((c for c in self.world.in_scope("aws", *caller) if c.name == named), None)
+            cluster = next((c for c in self._hyperpod_clusters(caller) if c.name == named), None)
         if cluster is None or (cluster.account, cluster.region) != caller:
             code = "ValidationException" if call == "ListTags" else "ResourceNotFound"
             raise refuse(call, code, f"Cluster {named} was not found")

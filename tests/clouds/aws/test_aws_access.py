@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from gpufleet.clouds.aws import CLOUD
-from gpufleet.clouds.aws.source import HYPERPOD_REGIONS
+from gpufleet.clouds.aws.source import EC2_REGIONS
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import BadCredentials, Denied
 from gpufleet_sim.world import CANARY
@@ -144,19 +144,20 @@ def test_discovery_leaves_out_closed_regions_and_keeps_those_that_merely_fail(se
         "ca-central-1": "unsupported",
         "eu-south-2": "disabled",
         "sa-east-1": "forbidden",
+        "af-south-1": "disabled",
     }
     server.weather.inject("denied", "ListClusters", times=2)
     aws = connect(regions="all")
-    open_regions = set(HYPERPOD_REGIONS) - server.closed_regions.keys()
+    open_regions = set(EC2_REGIONS) - {"eu-south-2", "sa-east-1", "af-south-1"}
     assert {scope.region for scope in aws.scopes()} >= open_regions
     assert {scope.region for scope in aws.scopes()} == open_regions
 
 
 def test_an_account_that_cannot_be_read_anywhere_keeps_scopes_that_will_say_so(server, connect):
     server.identities.untrusting = {OTHER}
-    server.closed_regions = dict.fromkeys(HYPERPOD_REGIONS, "forbidden")
+    server.closed_regions = dict.fromkeys(EC2_REGIONS, "forbidden")
     scopes = connect(regions="all", accounts=[USUAL, OTHER], role="read").scopes()
-    assert scopes == [Scope("aws", a, region) for a in (USUAL, OTHER) for region in HYPERPOD_REGIONS]
+    assert scopes == [Scope("aws", a, region) for a in (USUAL, OTHER) for region in EC2_REGIONS]
 
 
 @pytest.mark.parametrize("reason", ["unsupported", "disabled", "forbidden"])

@@ -1,4 +1,4 @@
-"""AWS SageMaker HyperPod."""
+"""AWS: SageMaker HyperPod, and the accelerated instances of EC2."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from urllib.parse import quote
 from gpufleet.adapter.caller import Operation
 from gpufleet.adapter.interface import Cloud, Session
 from gpufleet.clouds.aws import permissions
-from gpufleet.clouds.aws.source import AwsSource
+from gpufleet.clouds.aws.source import EC2_KINDS, HYPERPOD, AwsSource, is_hyperpod_node
 from gpufleet.errors import ConfigError
 from gpufleet.model.evidence import Evidence
 from gpufleet.model.observation import Traits
@@ -24,6 +24,10 @@ _CREDENTIAL_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
+_PAGES = {
+    "eks": "eks/home{region}#/clusters/{id}",
+    "auto_scaling_group": "ec2/home{region}#AutoScalingGroupDetails:id={id}",
+}
 
 
 def _recovers_its_nodes(cluster: Cluster) -> bool:
@@ -32,18 +36,24 @@ def _recovers_its_nodes(cluster: Cluster) -> bool:
 
 class Aws(Cloud[AwsSource]):
     name = "aws"
-    title = "AWS SageMaker HyperPod"
-    other_names = ("amazon", "hyperpod", "sagemaker")
+    title = "AWS"
+    other_names = ("amazon", "ec2", "eks", "hyperpod", "sagemaker")
     example: ClassVar = {"regions": ["us-east-1"]}
     source_model = AwsSource
     operations = permissions.OPERATIONS
     concurrency = 48
     traits = Traits(
+        lists_managed_machines=False,
+        rolling_kinds=("eks", "auto_scaling_group"),
         not_found_states=("NotFound",),
         sign_in_operations=(permissions.ASSUME_ROLE.name,),
         takes_evidence=True,
         repairs_itself=_recovers_its_nodes,
     )
+    kinds = (HYPERPOD,)
+    clusters_in_words = "HyperPod clusters"
+    machine_kinds = EC2_KINDS
+    reservation_operations = (permissions.DESCRIBE_RESERVATIONS, permissions.LIST_PLANS)
     node_operation = permissions.DESCRIBE_NODE
 
     def connect(self, source: AwsSource, secret: str | None) -> Session:
@@ -84,9 +94,15 @@ class Aws(Cloud[AwsSource]):
         return member_template(sources, caller_role)
 
     def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
-        # A node has no page of its own; its cluster's page lists it.
+        console, region = f"https://{scope.region}.console.aws.amazon.com", f"?region={scope.region}"
+        if node and not is_hyperpod_node(node):
+            return f"{console}/ec2/home{region}#InstanceDetails:instanceId={node.instance_id}"
+        if cluster and cluster.kind != HYPERPOD:
+            page = _PAGES.get(cluster.kind, "ec2/home{region}#Instances:")
+            return f"{console}/" + page.format(region=region, id=quote(cluster.native_id, safe=""))
+        # A HyperPod node has no page of its own; its cluster's page lists it.
         name = cluster.name if cluster else node.cluster_name if node else None
-        home = f"https://{scope.region}.console.aws.amazon.com/sagemaker/home?region={scope.region}"
+        home = f"{console}/sagemaker/home{region}"
         return f"{home}#/cluster-management" + (f"/{quote(name, safe='')}" if name else "")
 
     def evidence_in(self, event: dict[str, Any]) -> list[Evidence]:

@@ -11,12 +11,11 @@ import botocore
 from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import Credentials
-from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
 from gpufleet.adapter.caller import CALL_TIMEOUT_SECONDS, Caller, Operation
-from gpufleet.clouds.aws import permissions
-from gpufleet.clouds.aws.source import ALWAYS_ENABLED, AwsSource
+from gpufleet.clouds.aws import permissions, xml_api
+from gpufleet.clouds.aws.source import ALWAYS_ENABLED, HYPERPOD_REGIONS, AwsSource
 from gpufleet.support.aws import STS_IS_OFF, bad_certificate, explain, is_refusal
 from gpufleet.support.aws_login import LoginSession, NoMfaCode
 from gpufleet.support.failures import (
@@ -41,20 +40,32 @@ _CONFIG = Config(
     user_agent_extra="gpufleet",
 )
 # Reading the service models is most of what a client costs, so all sessions share them.
-_models = cache(create_loader)
+_models = cache(xml_api.Models)
 
 _THROTTLED = {"Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded"}
-_UNKNOWN_KEY = {"UnrecognizedClientException", "InvalidClientTokenId"}
+_OF_A_REGION = ("ListClusters", "ListTrainingPlans", "DescribeInstances", "DescribeCapacityReservations")
+_DENIED = ("AccessDenied", "UnauthorizedOperation")
+_UNKNOWN_KEY = {"UnrecognizedClientException", "InvalidClientTokenId", "AuthFailure"}
 _REFUSED = {
     *_UNKNOWN_KEY,
     *("ExpiredToken", "ExpiredTokenException", "RequestExpired", "MissingAuthenticationTokenException"),
     *("InvalidSignatureException", "SignatureDoesNotMatch", "IncompleteSignatureException"),
 }
 _NOT_FOUND = re.compile(r"could not find|not found|does not exist", re.IGNORECASE)
+# EC2 ends a refusal with a long code that differs each time.
+_ENCODED = re.compile(r"\.? *Encoded authorization failure message.*", re.DOTALL)
 
 
 class ClosedRegion(Denied):
-    """HyperPod is not offered in the region, or the account may not use it. This proves no absence."""
+    """The service is not offered in the region, or the account may not use it. This proves no absence."""
+
+
+class NotOffered(ClosedRegion):
+    """AWS says that HyperPod is not offered in the region."""
+
+
+class NotEnabled(ClosedRegion):
+    """An opt-in region does not know the keys. It says the same of bad ones."""
 
 
 class StsIsOff(Denied):
@@ -93,8 +104,7 @@ class Api:
             reply: Json = request(**params, SignWith=keys)
         except exceptions.ClientError as refusal:
             error = _sort_refusal(refusal, region, params)
-            # An opt-in region refuses bad keys as if it were closed.
-            if isinstance(error, BadCredentials | ClosedRegion):
+            if isinstance(error, BadCredentials | NotEnabled):
                 self._on_refused(keys)
             raise error from None
         except (
@@ -108,9 +118,9 @@ class Api:
             raise unusable_profile(error) from None
         except (ResponseParserError, KeyError):
             # botocore raises KeyError for XML that lacks STS's envelope.
-            if service != "sts":
+            if service != "sts" and service not in xml_api.SERVICES:
                 raise
-            raise Malformed("the reply is not STS's") from None
+            raise Malformed(f"the reply is not {service.upper()}'s") from None
         del reply["ResponseMetadata"]
         return reply
 
@@ -139,7 +149,9 @@ class Api:
                     service, region, aws_access_key_id="unset", aws_secret_access_key="unset"
                 )
                 client.meta.events.register("provide-client-params", _sign_with_given_keys)
-                if service != "sts":
+                if service in xml_api.SERVICES:
+                    client.meta.events.register("before-parse", xml_api.take_xml_as_it_is)
+                elif service != "sts":
                     client.meta.events.register("before-parse", _take_json_as_it_is)
                 self._clients[service, region] = client
             return self._clients[service, region]
@@ -148,14 +160,18 @@ class Api:
 class SageMaker:
     """SageMaker's operations for one account and region. Each returns whole replies, or raises."""
 
-    def __init__(self, api: Api, region: str, keys: Callable[[], Credentials], caller: Caller) -> None:
+    def __init__(
+        self, api: Api, region: str, keys: Callable[[], Credentials], caller: Caller, is_asked: bool
+    ) -> None:
+        """Unless it `is_asked`, the region is taken to have no HyperPod."""
+        self._is_asked = is_asked
         self._api = api
         self._region = region
         self._keys = keys
         self._caller = caller
 
     def clusters(self) -> list[Json]:
-        return self._list(permissions.LIST_CLUSTERS, "ClusterSummaries")
+        return self._of_the_region(permissions.LIST_CLUSTERS, "ClusterSummaries")
 
     def cluster(self, arn: str) -> Json:
         reply = self._get(permissions.DESCRIBE_CLUSTER, ClusterName=arn)
@@ -180,12 +196,22 @@ class SageMaker:
         return {tag["Key"]: tag.get("Value") or "" for tag in tags}
 
     def plans(self) -> dict[str, Json]:
-        plans = self._list(permissions.LIST_PLANS, "TrainingPlanSummaries")
+        plans = self._of_the_region(permissions.LIST_PLANS, "TrainingPlanSummaries")
         return {plan["TrainingPlanArn"]: plan for plan in plans}
 
     def ultra_servers(self, capacity_arn: str) -> list[Json]:
         servers = self._list(permissions.LIST_ULTRA_SERVERS, "UltraServers", ReservedCapacityArn=capacity_arn)
         return list({server["UltraServerId"]: server for server in servers}.values())
+
+    def _of_the_region(self, operation: Operation, field: str) -> list[Json]:
+        try:
+            return self._list(operation, field) if self._is_asked else []
+        except NotOffered:
+            # Where HyperPod is known to be offered, this answer must not pass for a deletion.
+            # Training plans are offered in fewer regions.
+            if self._region in HYPERPOD_REGIONS and operation == permissions.LIST_CLUSTERS:
+                raise
+            return []
 
     def _get(self, operation: Operation, **params: object) -> Json:
         keys = self._keys()
@@ -236,7 +262,7 @@ def _take_json_as_it_is(response_dict: Json, customized_response_dict: Json, **_
 
 def _sort_refusal(error: exceptions.ClientError, region: str, params: Json) -> CloudError:
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    cause = explain(error).rstrip(": ")
+    cause = _ENCODED.sub("", explain(error)).rstrip(": ")
     code, _, message = cause.removeprefix("AssumeRole: ").partition(": ")
     if code == STS_IS_OFF:
         return StsIsOff(f"STS is switched off in {region}")
@@ -250,7 +276,7 @@ def _sort_refusal(error: exceptions.ClientError, region: str, params: Json) -> C
             f"AWS refused the credentials ({code})",
             advice="Renew them (`aws login`, `aws sso login` or new keys), and check this machine's clock.",
         )
-    if code.startswith("AccessDenied"):
+    if code.startswith(_DENIED):
         return Denied(cause)
     if code == "AWSOrganizationsNotInUseException":
         return Denied(cause, advice="This account is in no organization; use `accounts` instead.")
@@ -260,16 +286,17 @@ def _sort_refusal(error: exceptions.ClientError, region: str, params: Json) -> C
 
 
 def _closed_region(code: str, message: str, region: str, operation: str) -> ClosedRegion | None:
-    if operation != "ListClusters":
+    if operation not in _OF_A_REGION:
         return None
     if code == "UnknownOperationException":
-        return ClosedRegion(f"HyperPod is not offered in {region}", advice="Remove it from `regions`.")
-    if code in _UNKNOWN_KEY and region not in ALWAYS_ENABLED:
-        return ClosedRegion(
+        advice = "Remove it from `regions`, or `hyperpod` from this source's `kinds`."
+        return NotOffered(f"HyperPod is not offered in {region}", advice=advice)
+    if code in (*_UNKNOWN_KEY, "OptInRequired") and region not in ALWAYS_ENABLED:
+        return NotEnabled(
             f"{region} does not know these credentials ({code})",
             advice="Enable the region for this account or remove it from `regions`; else renew them.",
         )
-    if code.startswith("AccessDenied") and "service control policy" in message:
+    if code.startswith(_DENIED) and "service control policy" in message:
         return ClosedRegion(message, advice=f"Allow {region} in that policy, or remove it from `regions`.")
     return None
 

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from gpufleet.adapter.catalogue import Catalogue
-from gpufleet.adapter.last_known import Known, keep_supplied, mark_pending
+from gpufleet.adapter.last_known import Known, keep_supplied, last_value, mark_pending
 from gpufleet.clouds.aws.permissions import DESCRIBE_NODE, DESCRIBED_DETAILS, LIST_NODES
+from gpufleet.clouds.aws.reservations import plan_id
 from gpufleet.clouds.aws.source import partition_of
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import Malformed
@@ -192,6 +193,7 @@ def node_record(
         "cluster_name": group.cluster_name,
         "role": group.role,
         "purchase_option": group.purchase_option,
+        "reservation_id": plan_id(plan) if (plan := last_value(group, "details.training_plan_arn")) else None,
         **catalogue.gpus(columns["machine_type"]),
     }
     same_summary = last is not None and _holds(last, columns) and _holds(last.details, details)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpufleet.adapter.caller import Operation
-from gpufleet.clouds.aws.source import AwsSource
+from gpufleet.clouds.aws.source import EC2_KINDS, HYPERPOD, AwsSource
+from gpufleet.model.kinds import RESERVATION
 
 Statement = dict[str, Any]
 
@@ -41,8 +42,35 @@ DESCRIBE_NODE = _sagemaker(
     *("zone", "private_ip", "hostname", "image_id", "labels"),
     *(f"details.{name}" for name in DESCRIBED_DETAILS),
 )
-LIST_PLANS = _sagemaker("ListTrainingPlans", "capacity_ends_at", "details.training_plan")
+LIST_PLANS = Operation(
+    "ListTrainingPlans",
+    "sagemaker:ListTrainingPlans",
+    ("reservations", "capacity_ends_at", "details.training_plan"),
+    blind_spot="training plans and their ends cannot be seen",
+)
 LIST_ULTRA_SERVERS = _sagemaker("ListUltraServersByReservedCapacity", "details.ultra_servers")
+DESCRIBE_INSTANCES = Operation("DescribeInstances", "ec2:DescribeInstances")
+DESCRIBE_STATUS = Operation(
+    "DescribeInstanceStatus",
+    "ec2:DescribeInstanceStatus",
+    ("maintenance_at", "details.impairment"),
+    blind_spot="faults and scheduled events of EC2 instances cannot be seen",
+)
+DESCRIBE_SCALING_GROUPS = Operation(
+    "DescribeAutoScalingGroups",
+    "autoscaling:DescribeAutoScalingGroups",
+    (
+        *("desired_nodes", "max_nodes", "details.in_standby"),
+        *("details.auto_scaling_groups", "details.launch_template_versions"),
+    ),
+    blind_spot="nodes that an Auto Scaling group lacks cannot be seen",
+)
+DESCRIBE_RESERVATIONS = Operation(
+    "DescribeCapacityReservations",
+    "ec2:DescribeCapacityReservations",
+    ("reservations", "capacity_ends_at"),
+    blind_spot="capacity reservations and the ends of Capacity Blocks cannot be seen",
+)
 
 # By the type of resource that IAM can limit them to.
 _READS: dict[str | None, tuple[Operation, ...]] = {
@@ -50,12 +78,10 @@ _READS: dict[str | None, tuple[Operation, ...]] = {
     "cluster": (DESCRIBE_CLUSTER, LIST_NODES, DESCRIBE_NODE, LIST_TAGS),
     "reserved-capacity": (LIST_ULTRA_SERVERS,),
 }
-OPERATIONS = (
-    GET_CALLER_IDENTITY,
-    ASSUME_ROLE,
-    LIST_ACCOUNTS,
-    *(each for same in _READS.values() for each in same),
-)
+_HYPERPOD_READS = tuple(each for same in _READS.values() for each in same)
+# IAM cannot limit these to any resource.
+_EC2_READS = (DESCRIBE_INSTANCES, DESCRIBE_STATUS, DESCRIBE_SCALING_GROUPS, DESCRIBE_RESERVATIONS)
+OPERATIONS = (GET_CALLER_IDENTITY, ASSUME_ROLE, LIST_ACCOUNTS, *_HYPERPOD_READS, *_EC2_READS)
 
 # A role's inline policies may hold 10,240 characters in all.
 _MAX_NAMED_ACCOUNTS = 20
@@ -67,6 +93,10 @@ def operations_of(source: AwsSource) -> tuple[Operation, ...]:
         GET_CALLER_IDENTITY: not (source.role and (source.named_accounts or source.organization)),
         ASSUME_ROLE: bool(source.role),
         LIST_ACCOUNTS: source.organization,
+        **dict.fromkeys(_HYPERPOD_READS, source.reads(HYPERPOD)),
+        **dict.fromkeys(_EC2_READS, source.reads(*EC2_KINDS)),
+        LIST_PLANS: source.reads(HYPERPOD, RESERVATION),
+        DESCRIBE_RESERVATIONS: source.reads(*EC2_KINDS, RESERVATION),
     }
     return tuple(operation for operation in OPERATIONS if made.get(operation, True))
 
@@ -81,18 +111,20 @@ def _allow(operations: Iterable[Operation], resources: Iterable[str], **rest: An
 
 
 def _reads(source: AwsSource) -> list[Statement]:
-    regions = sorted(source.candidate_regions)
+    made, statements = operations_of(source), []
+
+    def allow(operations: Iterable[Operation], resources: list[str], regions: list[str]) -> None:
+        if wanted := [each for each in operations if each in made]:
+            limit = {"Condition": {"StringEquals": {"aws:RequestedRegion": regions}}} if regions else {}
+            statements.append(_allow(wanted, resources, **limit))
+
+    regions = sorted(source.hyperpod_regions)
     in_arns = regions if len(regions) <= _MAX_NAMED_REGIONS else ["*"]
-    return [
-        _allow(
-            operations,
-            [f"arn:{source.partition}:sagemaker:{region}:*:{kind}/*" for region in in_arns]
-            if kind
-            else ["*"],
-            Condition={"StringEquals": {"aws:RequestedRegion": regions}},
-        )
-        for kind, operations in _READS.items()
-    ]
+    for kind, operations in _READS.items():
+        arns = [f"arn:{source.partition}:sagemaker:{region}:*:{kind}/*" for region in in_arns]
+        allow(operations, arns if kind else ["*"], regions)
+    allow(_EC2_READS, ["*"], [] if source.all_regions else regions)
+    return statements
 
 
 def caller_statements(source: AwsSource) -> list[Statement]:

@@ -1,31 +1,42 @@
 """Finds a source's accounts and regions, and reads each: which caller, and what is kept when one fails."""
 
+import threading
+from collections.abc import Sequence
 from functools import partial
 
-from gpufleet.adapter.caller import Caller, Shared
+from gpufleet.adapter.caller import Caller, Operation, Shared
 from gpufleet.adapter.catalogue import Catalogue
-from gpufleet.adapter.interface import ClusterRead, Listed, Reader, Session
+from gpufleet.adapter.interface import ClusterRead, Listed, Machine, Reader, Session
 from gpufleet.adapter.last_known import Known, keep_supplied
 from gpufleet.clouds.aws import normalize
 from gpufleet.clouds.aws.api import ClosedRegion, Json, SageMaker
 from gpufleet.clouds.aws.auth import Auth
+from gpufleet.clouds.aws.ec2 import ACCELERATED, MAX_CALLS_AT_ONCE, Ec2
+from gpufleet.clouds.aws.machines import Machines
 from gpufleet.clouds.aws.permissions import (
+    DESCRIBE_INSTANCES,
+    DESCRIBE_RESERVATIONS,
     LIST_ACCOUNTS,
     LIST_CLUSTERS,
     LIST_PLANS,
     LIST_TAGS,
     LIST_ULTRA_SERVERS,
+    operations_of,
 )
-from gpufleet.clouds.aws.source import HYPERPOD_REGIONS, AwsSource
+from gpufleet.clouds.aws.reservations import capacity_record, plan_record
+from gpufleet.clouds.aws.source import HYPERPOD_REGIONS, AwsSource, is_hyperpod_node
 from gpufleet.model.scope import Scope
 from gpufleet.support.failures import CloudError
-from gpufleet_schemas import Cluster, Group, Node
+from gpufleet_schemas import Cluster, Group, Node, Reservation
+
+_PROBES = {LIST_CLUSTERS: {"MaxResults": 1}, DESCRIBE_INSTANCES: ACCELERATED | {"MaxResults": 5}, DESCRIBE_RESERVATIONS: {"MaxResults": 5}}
 
 
 class AwsSession(Session):
     def __init__(self, source: AwsSource, secret: str | None) -> None:
         self._source = source
         self._auth = Auth(source, secret)
+        self._ec2_slots: dict[Scope, threading.Semaphore] = {}
 
     def scopes(self, caller: Caller) -> list[Scope]:
         accounts = self._accounts(caller)
@@ -41,8 +52,10 @@ class AwsSession(Session):
 
     def reader(self, scope: Scope, caller: Caller, catalogue: Catalogue) -> Reader:
         keys = partial(self._auth.keys_for, scope.account, caller)
-        sagemaker = SageMaker(self._auth.api, str(scope.region), keys, caller)
-        return HyperPodReader(sagemaker, scope, caller, catalogue)
+        api, region = self._auth.api, str(scope.region)
+        sagemaker = SageMaker(api, region, keys, caller, is_asked=self._source.sees_all_of(scope))
+        slots = self._ec2_slots.setdefault(scope, threading.Semaphore(MAX_CALLS_AT_ONCE))
+        return AwsReader(sagemaker, Ec2(api, region, keys, caller, slots), scope, caller, catalogue)
 
     def _accounts(self, caller: Caller) -> list[str]:
         source, auth = self._source, self._auth
@@ -64,42 +77,57 @@ class AwsSession(Session):
         )
 
     def _open_regions(self, account: str, caller: Caller) -> tuple[str, ...]:
-        """HyperPod's regions, less those that AWS says are closed to the account.
+        """The source's candidates, less those that AWS says are closed to the account.
 
         Any other failure leaves a region in, so that its own sync reports the cause and the others go on.
         """
+        source, regions = self._source, self._source.candidate_regions
         try:
             keys = self._auth.keys_for(account, caller)
         except CloudError:
-            return HYPERPOD_REGIONS
+            return regions
 
-        def ask(region: str) -> bool:
+        # Reservations are asked only by a source that leaves out one of the others.
+        probes = [each for each in _PROBES if each in operations_of(source)][:2]
+
+        def ask(operation: Operation, region: str) -> bool:
             try:
-                self._auth.api.send(LIST_CLUSTERS, region, keys, {"MaxResults": 1})
+                self._auth.api.send(operation, region, keys, _PROBES[operation])
             except ClosedRegion:
                 return False
             return True
 
         def is_open(region: str) -> bool | None:
-            try:
-                return caller.call(LIST_CLUSTERS, lambda: ask(region))
-            except CloudError:
-                return None
+            """True if any listing answers, and otherwise what the first one says."""
+            answers: list[bool | None] = []
+            for operation in probes:
+                if operation != LIST_CLUSTERS or region in HYPERPOD_REGIONS:
+                    try:
+                        answers.append(caller.call(operation, partial(ask, operation, region)))
+                    except CloudError:
+                        answers.append(None)
+                    if answers[-1]:
+                        return True
+            return next(iter(answers), None)
 
-        answers = dict(zip(HYPERPOD_REGIONS, caller.map(is_open, HYPERPOD_REGIONS), strict=True))
+        answers = dict(zip(regions, caller.map(is_open, regions), strict=True))
         if not any(answers.values()):
-            return HYPERPOD_REGIONS  # The keys or the account are at fault, and the syncs must report it.
+            return regions  # The keys or the account are at fault, and the syncs must report it.
         return tuple(region for region, answer in answers.items() if answer is not False)
 
 
-class HyperPodReader(Reader):
-    def __init__(self, sagemaker: SageMaker, scope: Scope, caller: Caller, catalogue: Catalogue) -> None:
+class AwsReader(Reader):
+    def __init__(
+        self, sagemaker: SageMaker, ec2: Ec2, scope: Scope, caller: Caller, catalogue: Catalogue
+    ) -> None:
         self._sagemaker = sagemaker
+        self._ec2 = ec2
         self._scope = scope
         self._caller = caller
         self._catalogue = catalogue
         self._shared = Shared(caller)
-        self._fetch_plans = partial(caller.optional, LIST_PLANS, sagemaker.plans)
+        self._plans = partial(self._shared.get, LIST_PLANS, sagemaker.plans)
+        self._reservations = partial(self._shared.get, DESCRIBE_RESERVATIONS, ec2.reservations)
 
     def list_clusters(self) -> list[Listed]:
         return [
@@ -109,13 +137,32 @@ class HyperPodReader(Reader):
             for summary in self._sagemaker.clusters()
         ]
 
+    def list_machines(self) -> list[Machine]:
+        return [
+            Machine(each.id, each, dead=each.state == "terminated")
+            for each in self._ec2.instances()
+            if self._catalogue.gpus(each.type)["gpu_count"] != 0
+        ]
+
+    def read_machines(self, machines: Sequence[Machine], known: Known) -> list[ClusterRead]:
+        reserved = partial(self._caller.optional, DESCRIBE_RESERVATIONS, self._reservations)
+        reading = Machines(self._scope, [each.raw for each in machines], known, self._catalogue)
+        return reading.read(self._ec2, self._caller, reserved)
+
+    def list_reservations(self, operation: Operation) -> list[Reservation]:
+        scope, catalogue = self._scope, self._catalogue
+        if operation == LIST_PLANS:
+            return [plan_record(scope, plan, catalogue) for plan in self._plans().values()]
+        own = (each for each in self._reservations().values() if each.owner == scope.account)
+        return [capacity_record(scope, each, catalogue) for each in own]
+
     def read_cluster(self, listed: Listed, known: Known) -> ClusterRead:
         arn, last = listed.raw["ClusterArn"], known.cluster(listed.id)
         tagging = self._caller.start(
             lambda: self._caller.optional(LIST_TAGS, lambda: self._sagemaker.tags(arn))
         )
         if listed.raw.get("TrainingPlanArns"):
-            self._shared.start("plans", self._fetch_plans)
+            self._shared.start(LIST_PLANS, self._sagemaker.plans)
         description, summaries, logical_ids = self._describe_and_list(arn, last, known)
 
         tags = self._caller.result(tagging)
@@ -135,7 +182,7 @@ class HyperPodReader(Reader):
         return ClusterRead(cluster, list(groups.values()), [node for node in nodes if node is not None])
 
     def describe_node(self, node: Node) -> Node:
-        if node.instance_id is None:
+        if node.instance_id is None or not is_hyperpod_node(node):
             return node
         reply = self._sagemaker.node(normalize.cluster_arn(node.cluster_id), node.instance_id)
         return normalize.described_node(node, reply)
@@ -167,7 +214,7 @@ class HyperPodReader(Reader):
         plan_arn = group.get("TrainingPlanArn")
         if not plan_arn:
             return build(None, ())
-        plans = self._shared.get("plans", self._fetch_plans)
+        plans = self._shared.get("plans", partial(self._caller.optional, LIST_PLANS, self._plans))
         plan = (plans or {}).get(plan_arn)
         servers = None if plans is None else self._ultra_servers(plan or {})
         record = build(plan, servers or ())

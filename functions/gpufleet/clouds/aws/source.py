@@ -1,4 +1,4 @@
-"""The `[[source]]` table for SageMaker HyperPod, and the regions that it may name."""
+"""The `[[source]]` table for AWS, and the regions that it may name."""
 
 import re
 from typing import Any, Literal, Self
@@ -6,18 +6,28 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from gpufleet.adapter.source import Source
+from gpufleet.model.kinds import UNCLUSTERED
 from gpufleet.model.scope import Scope
 from gpufleet.support.config_table import Words
 from gpufleet.support.redaction import shown
 from gpufleet.support.values import did_you_mean
+from gpufleet_schemas import Node
 
-ALWAYS_ENABLED = (
+_FIRST_REGIONS = (
     *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
     *("eu-central-1", "eu-north-1", "eu-west-1", "eu-west-2"),
     *("ap-northeast-1", "ap-northeast-2", "ap-south-1", "ap-southeast-1", "ap-southeast-2"),
 )
-_OPT_IN = ("eu-south-2", "ap-south-2", "ap-southeast-3", "ap-southeast-4")
-HYPERPOD_REGIONS = ALWAYS_ENABLED + _OPT_IN
+ALWAYS_ENABLED = (*_FIRST_REGIONS, "eu-west-3", "ap-northeast-3")
+HYPERPOD_REGIONS = (*_FIRST_REGIONS, "eu-south-2", "ap-south-2", "ap-southeast-3", "ap-southeast-4")
+EC2_REGIONS = (
+    *HYPERPOD_REGIONS,
+    *("eu-west-3", "eu-central-2", "eu-south-1", "ca-west-1", "mx-central-1", "sa-west-1"),
+    *("ap-northeast-3", "ap-east-1", "ap-east-2", "ap-southeast-5", "ap-southeast-6", "ap-southeast-7"),
+    *("af-south-1", "il-central-1", "me-central-1", "me-south-1"),
+)
+HYPERPOD = "hyperpod"
+EC2_KINDS = ("eks", "parallelcluster", "pcs", "ray", "auto_scaling_group", UNCLUSTERED)
 
 # Regions are checked by their form, so that one newer than this list can be named.
 _REGION = re.compile(
@@ -35,10 +45,15 @@ def _checked_region(text: str) -> str:
     if _REGION.fullmatch(region[:-1]) and region[-1].isalpha():
         raise ValueError(f"{text!r} is a zone, not a region; did you mean {region[:-1]!r}?")
     # By similarity alone, "esat" is as near to "west" as to "east".
-    same_letters = [known for known in HYPERPOD_REGIONS if sorted(known) == sorted(region)]
+    same_letters = [known for known in EC2_REGIONS if sorted(known) == sorted(region)]
     raise ValueError(
-        f"{shown(text)!r} is not an AWS region; {did_you_mean(region, same_letters or HYPERPOD_REGIONS)}"
+        f"{shown(text)!r} is not an AWS region; {did_you_mean(region, same_letters or EC2_REGIONS)}"
     )
+
+
+def is_hyperpod_node(node: Node) -> bool:
+    """Its id is under its cluster's. An EC2 instance's is not, since it may change clusters."""
+    return "/nodes/" in node.id
 
 
 def partition_of(region: str) -> str:
@@ -48,7 +63,7 @@ def partition_of(region: str) -> str:
 class AwsSource(Source):
     cloud: Literal["aws"]
     regions: Words
-    """The regions to read, or "all" for each of HyperPod's regions that an account can use."""
+    """The regions to read, or "all" for each commercial region that an account can use."""
     profile: str | None = None
     """A profile in `~/.aws`. Default: the identity that the AWS CLI uses."""
     accounts: Words = ()
@@ -155,7 +170,21 @@ class AwsSource(Source):
 
     @property
     def candidate_regions(self) -> tuple[str, ...]:
+        if not self.all_regions:
+            return self.regions
+        return HYPERPOD_REGIONS if set(self.kinds) == {HYPERPOD} else EC2_REGIONS
+
+    @property
+    def hyperpod_regions(self) -> tuple[str, ...]:
+        """Where HyperPod is asked. A named region may have gained it since this list was made."""
         return HYPERPOD_REGIONS if self.all_regions else self.regions
+
+    def reads(self, *kinds: str) -> bool:
+        """Whether it reads any of these kinds."""
+        return not self.kinds or not set(self.kinds).isdisjoint(kinds)
+
+    def sees_all_of(self, scope: Scope) -> bool:
+        return scope.region in self.hyperpod_regions
 
     @property
     def home_region(self) -> str:
