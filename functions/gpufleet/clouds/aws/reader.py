@@ -29,7 +29,11 @@ from gpufleet.model.scope import Scope
 from gpufleet.support.failures import CloudError
 from gpufleet_schemas import Cluster, Group, Node, Reservation
 
-_PROBES = {LIST_CLUSTERS: {"MaxResults": 1}, DESCRIBE_INSTANCES: ACCELERATED | {"MaxResults": 5}, DESCRIBE_RESERVATIONS: {"MaxResults": 5}}
+_PROBES = {
+    LIST_CLUSTERS: {"MaxResults": 1},
+    DESCRIBE_INSTANCES: ACCELERATED | {"MaxResults": 5},
+    DESCRIBE_RESERVATIONS: {"MaxResults": 5},
+}
 
 
 class AwsSession(Session):
