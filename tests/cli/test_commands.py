@@ -31,7 +31,7 @@ def test_sync_names_what_failed_and_commits_the_rest(two_clouds, gpufleet):
     two_clouds.weather.inject("denied", "ListClusters")
     ran = gpufleet("sync", "-o", "json")
     assert ran.code == 1
-    assert [row["outcome"] for row in ran.json] == ["failed", "synced"]
+    assert [row["outcome"] for row in ran.json] == ["partial", "synced"]
     assert ran.err.startswith("error: aws/111122223333/us-east-1: ListClusters: denied: ")
     assert "Grant `sagemaker:ListClusters`" in ran.err
 

@@ -150,7 +150,7 @@ def test_a_retired_scope_trips_no_alarm(aws):
 
 def test_a_hung_cloud_is_given_up_and_recorded_before_lambda_would_stop_the_function(aws):
     aws.tick()
-    aws.weather.inject("hang", "ListClusters")
+    aws.weather.inject("hang")
     aws.queue.tick()
     aws.deliver()
     assert aws.deliver(seconds_left=0.5)

@@ -25,7 +25,8 @@ def test_one_unreadable_cluster_leaves_the_others_syncing(synced, world, cluster
 def test_one_failed_scope_leaves_the_others_committing(harness_for, world, cluster):
     world.add_cluster("gcp", "tune", 2)
     harness = harness_for("aws", "gcp")
-    harness.weather.inject("denied", "ListClusters")
+    for call in ("ListClusters", "DescribeInstances"):
+        harness.weather.inject("denied", call)
     assert [result.outcome for result in harness.sync_all()] == ["failed", "synced"]
     assert len(harness.fleet.nodes()) == 2
 

@@ -171,7 +171,7 @@ def reserved(harness_for, world, cluster):
     assert alerts(harness, minutes=23 * 60) == []
     [warning] = alerts(harness, minutes=60)
     assert told([warning]) == [("capacity.expiring", "warning")]
-    assert warning.data.summary.endswith("ends on 2027-01-09 00:00 UTC")
+    assert warning.data.summary.endswith("ends on 2027-01-09 00:00 UTC; it is used by workers of train")
     return harness
 
 

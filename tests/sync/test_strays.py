@@ -188,7 +188,8 @@ def test_declaring_changing_and_dropping_a_size_have_the_cause_config(harness_fo
 
 def test_a_scope_retired_before_it_was_read_gets_a_true_baseline_afterwards(harness_for, cluster):
     harness = harness_for("aws")
-    harness.weather.inject("denied", "ListClusters")
+    for call in ("ListClusters", "DescribeInstances"):
+        harness.weather.inject("denied", call)
     scope = harness.sync().scope
     assert harness.fleet.retire(scope).events == harness.fleet.retire(scope, undo=True).events == ()
     harness.weather.clear()
