@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -57,8 +58,11 @@ class Operation:
 class Caller:
     """Makes one scope's calls in one sync. Safe to share between threads."""
 
-    def __init__(self, seconds: float, concurrency: int = 16, label: str = "") -> None:
-        """`label` names the scope or source in the log."""
+    def __init__(
+        self, seconds: float, concurrency: int = 16, label: str = "", now: datetime | None = None
+    ) -> None:
+        """`label` names the scope or source in the log. `now` is the sync's time."""
+        self.now = now or datetime.now(UTC)
         self.concurrency = concurrency
         self.answered: set[str] = set()
         self.failures: dict[str, CloudError] = {}

@@ -300,7 +300,7 @@ class Engine:
     ) -> tuple[Snapshot, Observation]:
         """The last snapshot, which is loaded unless it is `known`, and what the cloud says now."""
         cloud = cloud_named(target.scope.cloud)
-        caller = Caller(remaining() * _FETCH_SHARE, cloud.concurrency, head.scope)
+        caller = Caller(remaining() * _FETCH_SHARE, cloud.concurrency, head.scope, run.time)
         open_reader = self.reader_of(target, caller)
         others = OtherScopes(self.ledger, run, head)
         collector = Collector(
