@@ -31,9 +31,10 @@ def starter_config() -> tuple[str, list[str]]:
     """The text, and the clouds whose credentials were found. The others get a commented-out example."""
     sections, found = [_TOP], []
     for cloud in map(cloud_named, cloud_names()):
-        if table := cloud.detect():
+        if tables := cloud.detect_all():
             found.append(cloud.title)
-            sections.append(f"# {cloud.title}\n{_source(table)}")
+            sections.append(f"# {cloud.title}\n{_source(tables[0])}")
+            sections += [_source(table, margin="# ") for table in tables[1:]]
         else:
             example = _source({"cloud": cloud.name, **cloud.example}, margin="# ")
             sections.append(f"# {cloud.title}: no credentials found.\n{example}")

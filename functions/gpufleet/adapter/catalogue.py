@@ -5,6 +5,7 @@ Every part of that file is optional. Memory is per device, in MiB, as the cloud 
 - `cpu` has globs for the families known to have no accelerator. Any other unlisted type is unknown, not zero.
 - `[types]` has a `MachineType` for each name, and for the same name after `prefix`.
 - `[accelerators]` names the devices that a cloud reports on a machine whose type does not fix them.
+- `include` names the clouds whose tables it takes in too.
 - `[vendors]` names the makers of models that `gpu_vendors.toml` lacks.
 
 A type and a device that are both unlisted take their model from the cloud's own words for the device.
@@ -52,7 +53,13 @@ def _built_in(cloud: str) -> dict[str, Any]:
         tomllib.loads(file.read_text(encoding="utf-8"))
         for file in (here / "gpu_vendors.toml", here.parent / "clouds" / cloud / "machine_types.toml")
     )
-    return own | {"vendors": shared | own.get("vendors", {})}
+    merged = own | {"vendors": shared | own.get("vendors", {})}
+    for other in map(_built_in, own.get("include", ())):
+        prefixed = {other.get("prefix", "") + name: entry for name, entry in other["types"].items()}
+        merged["types"] = prefixed | merged["types"]
+        for table in ("types", "accelerators", "vendors"):
+            merged[table] = other.get(table, {}) | merged.get(table, {})
+    return merged
 
 
 def known_models(cloud: str) -> list[str]:

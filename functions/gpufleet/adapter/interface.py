@@ -136,6 +136,8 @@ class Cloud(ABC, Generic[S]):
     """A cloud's declarations. Its package exports one as `CLOUD`, and imports no SDK until `connect`."""
 
     name: ClassVar[str]
+    short_name: ClassVar[str | None] = None
+    """Stands for a `name` of over 8 characters in the name of its IAM role, which would be too long."""
     title: ClassVar[str]
     other_names: ClassVar[tuple[str, ...]] = ()
     """What people may write for `name`, so that the config's error can suggest the right one."""
@@ -145,6 +147,8 @@ class Cloud(ABC, Generic[S]):
     operations: ClassVar[tuple[Operation, ...]]
     concurrency: ClassVar[int] = 16
     traits: ClassVar[Traits] = Traits()
+    may_be_private: ClassVar[bool] = False
+    """Its API may be on a private network, so its Lambda function joins the subnets of `[deploy]`."""
     kinds: ClassVar[tuple[str, ...]] = ()
     """Its kinds of managed cluster, if it has several listings."""
     clusters_in_words: ClassVar[str] = "clusters"
@@ -169,8 +173,12 @@ class Cloud(ABC, Generic[S]):
         """The least-privilege grants for these sources, ready to apply."""
 
     @abstractmethod
-    def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str:
-        """The console page of the node, else the cluster, else the scope."""
+    def console_url(self, scope: Scope, cluster: Cluster | None, node: Node | None) -> str | None:
+        """The console page of the node, else the cluster, else the scope. None if it has no console."""
+
+    def detect_all(self) -> list[dict[str, Any]]:
+        """What `detect` finds, and then any other sources that `gpufleet init` should offer."""
+        return list(filter(None, [self.detect()]))
 
     def kinds_of(self, source: S) -> frozenset[str]:
         """What the source reads. Cluster filters choose managed clusters, and so leave out all else."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from gpufleet.clouds import cloud_named
 from gpufleet.support.config_table import ConfigModel, Words
 
 _FORMS = {
@@ -43,7 +44,7 @@ class DeploySettings(ConfigModel):
 
     def role_name(self, cloud: str, region: str) -> str:
         """The role that syncs a cloud. Others trust it by this name. IAM is global, hence the region."""
-        return f"{self.name}-{cloud}-{region}"
+        return f"{self.name}-{cloud_named(cloud).short_name or cloud}-{region}"
 
     @field_validator(*_FORMS)
     @classmethod

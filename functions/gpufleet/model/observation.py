@@ -60,7 +60,7 @@ class Run:
     supplies: Mapping[str, Sequence[str]]
     """The fields that each of the cloud's optional operations supplies."""
     traits: Traits
-    console_url: Callable[[Scope, Cluster | None, Node | None], str]
+    console_url: Callable[[Scope, Cluster | None, Node | None], str | None]
     store_address: str
     snapshot_key: str
     change_set_key: str

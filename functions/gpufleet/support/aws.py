@@ -24,7 +24,7 @@ HYPERPOD_DETAIL_TYPES = (
 )
 
 
-def own_client(service: str, region: str | None = None) -> Any:
+def own_client(service: str, region: str | None = None, attempts: int = 3) -> Any:
     """A new client with the AWS CLI's identity and region. Its endpoint follows `AWS_ENDPOINT_URL`."""
     from botocore.config import Config
 
@@ -33,7 +33,7 @@ def own_client(service: str, region: str | None = None) -> Any:
     config = Config(
         connect_timeout=5,
         read_timeout=15,
-        retries={"mode": "standard", "total_max_attempts": 3},
+        retries={"mode": "standard", "total_max_attempts": attempts},
         max_pool_connections=32,
     )
     with _creating:

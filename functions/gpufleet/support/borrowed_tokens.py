@@ -21,10 +21,18 @@ def token_from_cli(
     command: list[str], timeout: float, variables: Mapping[str, str] | None = None
 ) -> tuple[str, float]:
     """The token that the command prints, and its seconds. Nothing else that it prints is shown."""
+    advice = f"Run `{' '.join(command)}` to see why, and sign in again."
+    token = output_of(command, timeout, variables, advice).strip().rpartition("\n")[2]
+    if not TOKEN.fullmatch(token):
+        raise BadCredentials(f"`{command[0]}` gave no token (exit code 0)", advice=advice)
+    return never_show(token), _CLI_TOKEN_SECONDS
+
+
+def output_of(command: list[str], timeout: float, variables: Mapping[str, str] | None, advice: str) -> str:
+    """What a command that signs in prints. It can ask nothing, and no error quotes its output."""
     program = shutil.which(command[0])
     if not program:
         raise BadCredentials(f"this login needs `{command[0]}`, which is not on the PATH")
-    advice = f"Run `{' '.join(command)}` to see why, and sign in again."
     try:
         ran = subprocess.run(
             [program, *command[1:]],
@@ -37,10 +45,9 @@ def token_from_cli(
         raise BadCredentials(
             f"`{command[0]}` gave no token ({type(error).__name__})", advice=advice
         ) from None
-    token = ran.stdout.decode(errors="replace").strip().rpartition("\n")[2]
-    if ran.returncode or not TOKEN.fullmatch(token):
+    if ran.returncode:
         raise BadCredentials(f"`{command[0]}` gave no token (exit code {ran.returncode})", advice=advice)
-    return never_show(token), _CLI_TOKEN_SECONDS
+    return ran.stdout.decode(errors="replace")
 
 
 def token_from_vm(host: str, timeout: float) -> tuple[str, float]:

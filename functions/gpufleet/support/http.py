@@ -3,11 +3,14 @@
 import os
 from collections.abc import Mapping
 from ipaddress import ip_address
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from gpufleet.support.certificates import certificate_error, first_set
 from gpufleet.support.failures import Unavailable
+
+if TYPE_CHECKING:
+    from requests.adapters import HTTPAdapter
 
 _CONNECTIONS = 64
 
@@ -39,8 +42,13 @@ class Response(NamedTuple):
 class Http:
     """Makes one attempt, and follows no redirect, since that would send credentials where nobody chose."""
 
-    def __init__(self, authorities: tuple[str, str] | None = None) -> None:
-        """`authorities` is a vendor's own setting for whom to trust: its name, and the file that it names."""
+    def __init__(
+        self, authorities: tuple[str, str] | None = None, secure: "HTTPAdapter | None" = None
+    ) -> None:
+        """`authorities` is a vendor's own setting for whom to trust: its name, and the file that it names.
+
+        `secure` makes the HTTPS connections, where a file of authorities is not enough.
+        """
         import requests
 
         self._session = requests.Session()
@@ -53,6 +61,8 @@ class Http:
         self._session.verify = bundle or True
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
+        if secure:
+            self._session.mount("https://", secure)
 
     def send(
         self,

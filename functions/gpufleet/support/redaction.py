@@ -39,7 +39,8 @@ def never_show(secret: str) -> str:
     """Register a token, key or password, and hand it back."""
     with _lock:
         for line in map(str.strip, secret.splitlines()):
-            if len(line) >= _MIN_SECRET_LENGTH:
+            # A kubeconfig has lines such as `clusters:`, which an error may well have too.
+            if len(line) >= _MIN_SECRET_LENGTH and not re.fullmatch(r"[a-z -]+:", line):
                 if line in _secrets:
                     _secrets.remove(line)
                 _secrets.append(line)
