@@ -19,6 +19,7 @@ ClusterKind = Literal[
     "cluster_network",
     "gpu_cluster",
     "cluster_director",
+    "kubernetes",
     "eks",
     "gke",
     "oke",

@@ -3,7 +3,17 @@
 import os
 from collections.abc import Mapping
 
-_CLOUD_PREFIXES = ("AWS_", "OCI_", "YC_", "GOOGLE_", "GCLOUD_", "GCE_", "CLOUDSDK_", "GPUFLEET_CONFIG")
+_CLOUD_PREFIXES = (
+    "AWS_",
+    "OCI_",
+    "YC_",
+    "GOOGLE_",
+    "GCLOUD_",
+    "GCE_",
+    "CLOUDSDK_",
+    "KUBE",
+    "GPUFLEET_CONFIG",
+)
 
 
 def sealed(environment: Mapping[str, str]) -> dict[str, str]:
@@ -29,6 +39,7 @@ def sealed(environment: Mapping[str, str]) -> dict[str, str]:
         "NO_GCE_CHECK": "true",
         "GCE_METADATA_HOST": "127.0.0.1:9",
         "GCE_METADATA_IP": "127.0.0.1:9",
+        "KUBECONFIG": os.devnull,
         "CDK_DISABLE_CLI_TELEMETRY": "true",
         "NO_PROXY": "*",
     }

@@ -22,6 +22,9 @@ class Habits(NamedTuple):
     instance_id: str
     has_slots: bool
     """A replacement keeps the node's identity."""
+    is_one_cluster: bool = False
+    """A scope is one cluster, has its name, and cannot be read once that is deleted."""
+    has_console: bool = True
 
 
 @cache
@@ -133,9 +136,8 @@ class World:
         They then carry its `labels`, and with `autoscaled=True` an autoscaler sets the size of its groups.
         """
         habits = habits_of(cloud)
-        cluster = SimCluster(
-            cloud, account or habits.account, region or habits.region, name, next(self._serials), self.now
-        )
+        account = account or (name if habits.is_one_cluster else habits.account)
+        cluster = SimCluster(cloud, account, region or habits.region, name, next(self._serials), self.now)
         cluster.labels, cluster.traits = labels or {}, traits
         self.add_group(cluster, "workers", nodes, machine_type=machine_type)
         self.clusters.append(cluster)

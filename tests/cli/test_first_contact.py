@@ -51,27 +51,27 @@ def test_init_writes_a_working_config_once(gpufleet, aws_profile, tmp_path):
 
 
 @pytest.fixture
-def four_clouds(harness_for, world, backplane):
+def all_clouds(harness_for, world, backplane):
     for cloud in cloud_names():
         world.add_cluster(cloud, "train", 3)
     return harness_for(*cloud_names(), store=f"s3://{backplane.bucket}/fleet", bus="gpufleet")
 
 
-def test_check_tries_everything_and_commits_nothing(gpufleet, four_clouds, backplane):
+def test_check_tries_everything_and_commits_nothing(gpufleet, all_clouds, backplane):
     ran = gpufleet("check", "-o", "json")
     worked = {finding["call"] for finding in ran.json if finding["result"] == "ok"}
     assert ran.code == 0 and "failed" not in {finding["result"] for finding in ran.json}
     assert {"DescribeClusterNode", "conditional write", "PutEvents"} <= worked
-    assert {server.members_call for server in four_clouds.servers} <= worked
-    assert four_clouds.weather.calls["DescribeClusterNode"] == 1
-    assert (backplane.delivered, four_clouds.fleet.ledger.heads()) == ([], [])
+    assert {server.members_call for server in all_clouds.servers} <= worked
+    assert all_clouds.weather.calls["DescribeClusterNode"] == 1
+    assert (backplane.delivered, all_clouds.fleet.ledger.heads()) == ([], [])
 
 
-def test_check_says_what_a_denial_costs_and_what_fixes_it(gpufleet, four_clouds, backplane):
-    four_clouds.weather.inject("denied", "ListTags")
+def test_check_says_what_a_denial_costs_and_what_fixes_it(gpufleet, all_clouds, backplane):
+    all_clouds.weather.inject("denied", "ListTags")
     ran = gpufleet("check")
     assert ran.code == 0 and "costs: labels" in ran.err and "fix: Grant `sagemaker:ListTags`" in ran.err
-    four_clouds.weather.inject("denied", "ListClusterNodes")
+    all_clouds.weather.inject("denied", "ListClusterNodes")
     backplane.buses.clear()
     backplane.weather.inject("denied", "PutObject")
     ran = gpufleet("check", "-o", "json")
@@ -79,7 +79,7 @@ def test_check_says_what_a_denial_costs_and_what_fixes_it(gpufleet, four_clouds,
     assert (ran.code, fatal) == (1, ["ListClusterNodes", "conditional write", "DescribeEventBus"])
 
 
-def test_policy_prints_grants_ready_to_apply(gpufleet, four_clouds):
+def test_policy_prints_grants_ready_to_apply(gpufleet, all_clouds):
     everything = gpufleet("policy").out
     assert all(
         grant in everything

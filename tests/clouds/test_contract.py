@@ -10,7 +10,7 @@ import pytest
 
 from gpufleet.clouds import cloud_named, cloud_names
 from gpufleet.config import parse_config
-from gpufleet_sim.world import CANARY
+from gpufleet_sim.world import CANARY, habits_of
 
 
 @pytest.fixture(params=cloud_names())
@@ -20,7 +20,8 @@ def cloud(request):
 
 @pytest.fixture
 def cluster(world, cloud):
-    world.add_cluster(cloud, "other", 2)
+    if not habits_of(cloud).is_one_cluster:
+        world.add_cluster(cloud, "other", 2)
     return world.add_cluster(cloud, "train", 5, labels={"team": "vision"})
 
 
@@ -75,7 +76,8 @@ def test_a_failure_and_a_replacement_are_one_incident(synced, world, cluster):
     world.fail(node)
     failed, alert = synced.events()
     assert (failed.name, failed.data.severity, alert.name) == ("node.failed", "warning", "cluster.incident")
-    assert failed.data.console_url.startswith("https://")
+    url = failed.data.console_url
+    assert url.startswith("https://") if synced.server.habits.has_console else url is None
     successor = world.replace(cluster, node)
     events = {event.name: event for event in synced.events()}
     assert events.keys() - {"node.removed"} == {"node.replaced", "cluster.incident_resolved"}
@@ -110,10 +112,10 @@ def test_a_failed_listing_removes_nothing(synced, call, fault):
 
 
 @pytest.mark.parametrize("call", ["list_call", "members_call"])
-def test_an_empty_body_removes_nothing(synced, call):
+def test_an_empty_body_removes_nothing(synced, world, call):
     synced.weather.inject("empty", getattr(synced.server, call))
     assert synced.sync().events == ()
-    assert [node.stale for node in synced.fleet.nodes()] == [True] * 7
+    assert [node.stale for node in synced.fleet.nodes()] == [True for _ in world.nodes()]
 
 
 def test_a_lost_page_removes_nothing(synced):

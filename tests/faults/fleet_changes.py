@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from gpufleet.clouds import cloud_named
+from gpufleet_sim.world import habits_of
 
 PICK = st.integers(0, 11)
 STATES = st.sampled_from(["failed", "ready", "terminating", "provisioning", "maintenance"])
@@ -36,6 +37,9 @@ class FleetChanges(RuleBasedStateMachine):
 
     def nodes_can_move(self):
         return self.cloud and cloud_named(self.cloud).traits.nodes_can_move
+
+    def clusters_come_and_go(self):
+        return self.cloud and not habits_of(self.cloud).is_one_cluster
 
     def changed(self):
         self.is_settled, self.steady_since = False, None
@@ -72,11 +76,13 @@ class FleetChanges(RuleBasedStateMachine):
 
     @rule(nodes=st.integers(0, 4))
     def create_cluster(self, nodes):
-        if len(self.world.clusters) < _MAX_CLUSTERS:
+        several = self.clusters_come_and_go()
+        if len(self.world.clusters) < (_MAX_CLUSTERS if several else 1):
             self._named += 1
-            self.world.add_cluster(self.cloud, f"cluster-{self._named}", nodes)
+            self.world.add_cluster(self.cloud, f"cluster-{self._named}" if several else self.place[0], nodes)
             self.changed()
 
+    @precondition(clusters_come_and_go)
     @rule(pick=PICK, announced=st.booleans())
     def delete_cluster(self, pick, announced):
         def delete(cluster):

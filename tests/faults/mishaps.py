@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from hypothesis import strategies as st
-from hypothesis.stateful import rule
+from hypothesis.stateful import precondition, rule
 
 from tests.faults.auditor import INTERVAL
 from tests.faults.fleet_changes import PICK
@@ -106,6 +106,7 @@ class TwoScopes(Mishaps):
         assert stale not in self.auditor.open_alerts.values(), "a corrected source stayed stale"
         self.tally["edits"] += 1
 
+    @precondition(Syncs.clusters_come_and_go)
     @rule(pick=PICK, home_first=st.booleans())
     def move_a_cluster_to_another_scope_and_back(self, pick, home_first):
         """On clouds whose ids name the scope, that is one cluster going and another coming."""

@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from gpufleet.clouds import cloud_named, cloud_names
+from gpufleet.clouds import cloud_named
 from gpufleet.support.threads import start
+from tests.support.harness import clouds_with_several_clusters
 
 
 def busy_threads():
@@ -43,7 +44,7 @@ def test_a_store_or_bus_that_drips_ends_the_sync_and_loses_nothing(harness_for, 
     assert {"node.failed", "cluster.incident"} <= {entry["DetailType"] for entry in backplane.delivered}
 
 
-@pytest.mark.parametrize("cloud", cloud_names())
+@pytest.mark.parametrize("cloud", clouds_with_several_clusters())
 def test_calls_that_drip_are_closed_and_starve_no_other_cluster(harness_for, world, cloud):
     dripping = [world.add_cluster(cloud, f"a{n}", 1) for n in range(cloud_named(cloud).concurrency)]
     world.add_cluster(cloud, "sound", 1)

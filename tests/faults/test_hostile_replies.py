@@ -5,16 +5,16 @@ from collections import Counter
 
 import pytest
 
-from gpufleet.clouds import cloud_names
 from tests.faults.commands import in_a_process
+from tests.support.harness import clouds_with_several_clusters
 
 
 def test_a_cluster_that_drips_holds_up_no_removal_in_the_others(harness_for, world):
-    for cloud in cloud_names():
+    for cloud in clouds_with_several_clusters():
         world.add_cluster(cloud, "dripping", 3)
         world.add_cluster(cloud, "shrinking", 3)
         world.add_cluster(cloud, "deleted", 3).state = "terminating"
-    harness = harness_for(*cloud_names())
+    harness = harness_for(*clouds_with_several_clusters())
     harness.events()
     world.clusters[:] = [cluster for cluster in world.clusters if cluster.name != "deleted"]
     for cluster in world.clusters:

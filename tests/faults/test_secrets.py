@@ -116,6 +116,7 @@ VARIABLES = {
         "CLOUDSDK_CONFIG": {},
         "CLOUDSDK_AUTH_ACCESS_TOKEN": {},
     },
+    "kubernetes": {"KUBECONFIG": {}},
     "oci": {"OCI_CONFIG_FILE": {}, "OCI_CLI_PROFILE": {}},
     "yandex": {"YC_IAM_TOKEN": {}, "YC_TOKEN": {}, "YC_SERVICE_ACCOUNT_KEY_FILE": {}, "GPUFLEET_CONFIG": {}},
 }
@@ -124,6 +125,7 @@ NAMED = "NAMED_BY_THE_SOURCE"
 KEYS = {
     "aws": ("profile", "role", "organization_role"),
     "gcp": ("workload_identity_provider", "service_account"),
+    "kubernetes": ("context", "eks"),
     "oci": ("profile",),
     "yandex": ("service_account", "profile"),
 }

@@ -3,7 +3,9 @@
 from datetime import timedelta
 
 from gpufleet import Fleet
+from gpufleet.clouds import cloud_names
 from gpufleet_sim.config_file import source_table, write_config
+from gpufleet_sim.world import habits_of
 
 
 class Harness:
@@ -40,6 +42,11 @@ class Harness:
 
     def names(self, minutes=5):
         return [event.name for event in self.events(minutes)]
+
+
+def clouds_with_several_clusters():
+    """Those whose scopes list clusters, which can therefore be deleted, or hold up one another."""
+    return [cloud for cloud in cloud_names() if not habits_of(cloud).is_one_cluster]
 
 
 def fixed_size(cloud):

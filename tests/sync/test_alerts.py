@@ -9,6 +9,7 @@ from gpufleet.clouds import cloud_names
 from gpufleet_schemas.events import RESOLUTIONS
 from gpufleet_sim.config_file import write_config
 from tests.faults.commands import in_this_process
+from tests.support.harness import clouds_with_several_clusters
 
 DAY = timedelta(days=1)
 ACCOUNTS = ["111122223333", "444455556666", "777788889999"]
@@ -128,7 +129,7 @@ def test_an_alert_counts_the_nodes_failures_of_the_last_week(synced, world, clus
     assert counts == ["", *(f", {nth} failure in 7 days" for nth in ("second", "third", "third")), ""]
 
 
-@pytest.mark.parametrize("cloud", cloud_names())
+@pytest.mark.parametrize("cloud", clouds_with_several_clusters())
 @pytest.mark.parametrize(
     ("nodes", "state", "severity"),
     [(4, "ready", "critical"), (4, "terminating", "info"), (1, "ready", "info")],

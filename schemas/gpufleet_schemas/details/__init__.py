@@ -7,10 +7,11 @@ from pydantic import ConfigDict, Discriminator, Field, Tag
 from gpufleet_schemas.base import Model
 from gpufleet_schemas.details.aws import AwsCluster, AwsGroup, AwsNode
 from gpufleet_schemas.details.gcp import GcpCluster, GcpGroup, GcpNode
+from gpufleet_schemas.details.kubernetes import KubernetesCluster, KubernetesGroup, KubernetesNode
 from gpufleet_schemas.details.oci import OciCluster, OciGroup, OciNode
 from gpufleet_schemas.details.yandex import YandexCluster, YandexGroup, YandexNode
 
-_MODELLED = ("aws", "gcp", "oci", "yandex")
+_MODELLED = ("aws", "gcp", "kubernetes", "oci", "yandex")
 
 
 class OtherDetails(Model):
@@ -28,6 +29,7 @@ def _tag(details: Any) -> str:
 ClusterDetails = Annotated[
     Annotated[AwsCluster, Tag("aws")]
     | Annotated[GcpCluster, Tag("gcp")]
+    | Annotated[KubernetesCluster, Tag("kubernetes")]
     | Annotated[OciCluster, Tag("oci")]
     | Annotated[YandexCluster, Tag("yandex")]
     | Annotated[OtherDetails, Tag("other")],
@@ -36,6 +38,7 @@ ClusterDetails = Annotated[
 GroupDetails = Annotated[
     Annotated[AwsGroup, Tag("aws")]
     | Annotated[GcpGroup, Tag("gcp")]
+    | Annotated[KubernetesGroup, Tag("kubernetes")]
     | Annotated[OciGroup, Tag("oci")]
     | Annotated[YandexGroup, Tag("yandex")]
     | Annotated[OtherDetails, Tag("other")],
@@ -44,6 +47,7 @@ GroupDetails = Annotated[
 NodeDetails = Annotated[
     Annotated[AwsNode, Tag("aws")]
     | Annotated[GcpNode, Tag("gcp")]
+    | Annotated[KubernetesNode, Tag("kubernetes")]
     | Annotated[OciNode, Tag("oci")]
     | Annotated[YandexNode, Tag("yandex")]
     | Annotated[OtherDetails, Tag("other")],

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from gpufleet_sim.aws.errors import XML_TYPE, refuse
 from gpufleet_sim.http import Reply, Request
@@ -65,6 +66,20 @@ class Identities:
             raise refuse(call, "ExpiredTokenException", "The security token has expired.")
         return Caller(key.account, signed[2].split("/")[1])
 
+    def has_presigned(self, url: str, headers: dict[str, str]) -> bool:
+        """Whether STS would accept this GetCallerIdentity URL, sent with these headers."""
+        parts = urlsplit(url)
+        query = dict(parse_qsl(parts.query))
+        signature, (key_id, scope) = query.pop("X-Amz-Signature"), query["X-Amz-Credential"].split("/", 1)
+        sent = dict(sorted({"host": parts.netloc, **headers}.items()))
+        canonical = [
+            *("GET", parts.path, urlencode(sorted(query.items()), quote_via=quote)),
+            *("".join(f"{name}:{value}\n" for name, value in sent.items()), ";".join(sent)),
+            sha256().hexdigest(),
+        ]
+        expected = _signed("\n".join(canonical), query["X-Amz-Date"], self.keys[key_id].secret, scope)
+        return (query["Action"], scope.split("/")[2], signature) == ("GetCallerIdentity", "sts", expected)
+
     def answer(self, call: str, caller: Caller, params: dict[str, str]) -> Reply:
         if call == "AssumeRole":
             if caller.region in self.regions_off:
@@ -104,7 +119,10 @@ def _signature(request: Request, secret: str, scope: str, names: str) -> str:
     canonical = "\n".join(
         [request.method, request.path, "", headers, names, sha256(request.body).hexdigest()]
     )
-    date = request.headers.get("X-Amz-Date", "")
+    return _signed(canonical, request.headers.get("X-Amz-Date", ""), secret, scope)
+
+
+def _signed(canonical: str, date: str, secret: str, scope: str) -> str:
     text = "\n".join(["AWS4-HMAC-SHA256", date, scope, sha256(canonical.encode()).hexdigest()])
     key = f"AWS4{secret}".encode()
     for part in (*scope.split("/"), text):
