@@ -32,7 +32,7 @@ ASKED = {
         }
         | {"kind": "*", "gpu_model": "h100"},
     ),
-    "reserved": ((), {"cluster": "rack", "kind": "*"}),
+    "reserved": ((), {"cluster": "tune", "kind": "*"}),
     "owned": (("cluster",), {"owner": "research", "label": {"Team": "*"}, "state": ["ready", "failed"]}),
 }
 UNFIT = {
