@@ -77,6 +77,19 @@ def test_a_cluster_that_has_never_been_read_leaves_no_coverage_and_is_named(stor
     assert math.isnan(history.sql("SELECT sum(cost) AS cost FROM report_gpu_hours")[0]["cost"])
 
 
+def test_a_cluster_that_goes_without_ever_being_read_is_missing_from_its_time_for_good(story):
+    site = story.site()
+    site.add_cluster("open")
+    before = dict(site.records)
+    denied, _ = site.add_cluster("denied")
+    watch(site, 6, unread=[denied])
+    site.records = before
+    watch(site, 24)
+    story.compact()
+    rows = story.history().report("gpu-hours", by="day")
+    assert pick(rows, "coverage") == [(None,), (1,)] and "The cluster denied in" in rows.notes[0]
+
+
 def test_a_scope_that_has_never_been_listed_leaves_no_coverage_and_is_named(story):
     site, denied = story.site(), story.site("gcp")
     site.add_cluster("open"), denied.add_cluster("hidden")

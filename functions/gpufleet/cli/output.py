@@ -176,7 +176,7 @@ def mark_as_unicode(rows: Sequence[ValuesByColumn]) -> None:
     """Excel reads a CSV file as UTF-8 only after a byte order mark. Plain ASCII goes without, for scripts."""
     if not all(str(value).isascii() for row in rows for pair in row.items() for value in pair):
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
+            sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
         sys.stdout.write("\ufeff")
 
 
@@ -234,7 +234,7 @@ def _table_cell(column: str, value: Any) -> str:
             return percentage(value)
         case float() if column == "uptime":
             return percentage(value, 3)
-        case float() if column in _MONEY:
+        case float() if _is_money(column, value):
             return f"{value:,.2f}"
         case int():
             return f"{value:,}"
@@ -247,9 +247,14 @@ def _table_cell(column: str, value: Any) -> str:
     return as_json(value).strip('"')
 
 
+def _is_money(column: str, value: float) -> bool:
+    """A query's own column of such a name may hold more than cents, and keeps them."""
+    return column in _MONEY and value == round(value, 2)
+
+
 def _csv_cell(value: Any, column: str = "") -> Any:
     match value:
-        case float() if column in _MONEY:
+        case float() if _is_money(column, value):
             return f"{value:.2f}"
         case None:
             return ""

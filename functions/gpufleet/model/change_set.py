@@ -49,6 +49,8 @@ class Gap(Model):
     cluster_id: str | None
     start: Time
     end: Time
+    never_read: str | None = None
+    """The name of a cluster that went without ever being read, and so has no record."""
 
 
 class ChangeSetHeader(Versioned):

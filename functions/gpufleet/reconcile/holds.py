@@ -6,7 +6,7 @@ for half an interval. In bulk means a cluster, all of its several nodes, or over
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple
@@ -98,6 +98,9 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
                 statuses[id] = fresh(status, now, interval, after.cluster.name)
                 observed[id] = (until or now) - (status.read_at or now)
 
+    if not found.is_retirement:
+        gaps += _never_read(last, last.clusters.keys() - statuses.keys() - found.excluded, now, interval)
+
     elsewhere = nodes_by_id(snapshot)
     for id in statuses.keys() & previous.keys() - snapshot.keys():
         staying = {node.id: node for node in previous[id].nodes.values() if node.id not in elsewhere}
@@ -113,6 +116,14 @@ def accept(run: Run, last: Reads, previous: Snapshot, found: Observation, interv
         (confirmed & previous.keys()) - snapshot.keys() - found.dead - found.excluded - found.moved.keys()
     )
     return Accepted(snapshot, listing, statuses, observed, missing, gaps, warnings, vanished)
+
+
+def _never_read(last: Reads, gone: Set[str], now: datetime, interval: timedelta) -> Iterator[Gap]:
+    """The gaps of clusters that went unread. One that failed only briefly was just being deleted."""
+    for id in sorted(gone):
+        status = last.clusters[id]
+        if status.read_at is None and status.failing_since and status.is_overdue(now, interval):
+            yield Gap(cluster_id=id, start=status.failing_since, end=now, never_read=status.name or id)
 
 
 def _vanished(

@@ -73,7 +73,8 @@ def unread(q: Question) -> str:
     unknown = {"cluster": "cluster_id"}
     may_match = (f" AND ({unknown.get(n, n)} IS NULL OR {tests[n]})" for n in PLACES if n in tests)
     rows = f"""SELECT scope, cloud, account, region, coalesce(cluster_name, cluster_id) AS cluster,
-            greatest(coalesce(unseen_from, {FIRST}), {q.start}) AS t0, {q.end} AS t1
+            greatest(coalesce(unseen_from, {FIRST}), {q.start}) AS t0,
+            least(coalesce(listed_until, {LAST}), {q.end}) AS t1
         FROM arrivals WHERE known_from IS NULL{"".join(may_match)}"""
     return f"unread AS ({in_periods(q, rows, ['scope', *PLACES])})"
 

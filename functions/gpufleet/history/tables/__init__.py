@@ -147,7 +147,9 @@ GAPS = Table(
 BASELINES = Table(
     "baselines",
     "The clusters, and each scope's list of them, that existed before they were first read.",
-    _PLACE | {"cluster_id": TEXT, "cluster_name": TEXT, "listed_from": TIME, "known_from": TIME},
+    _PLACE
+    | {"cluster_id": TEXT, "cluster_name": TEXT, "listed_from": TIME, "known_from": TIME}
+    | {"listed_until": TIME},
 )
 SCOPES = Table(
     "scopes",

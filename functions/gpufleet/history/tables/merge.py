@@ -187,12 +187,11 @@ class Merge:
             WHERE coalesce(ended_at, {_FOREVER}) > {self._floor}"""
 
     def _baselines(self) -> str:
-        table = tables.BASELINES
-        rows = _union(
-            [f"FROM {self._stored(table)} WHERE known_from IS NOT NULL", f"FROM {self._new(table)}"]
-        )
+        """A row that has not ended comes from a head, each time anew."""
+        table, ended = tables.BASELINES, "coalesce(known_from, listed_until)"
+        rows = _union([f"FROM {self._stored(table)} WHERE {ended} IS NOT NULL", f"FROM {self._new(table)}"])
         parts = [
-            f"FROM ({rows}) WHERE coalesce(known_from, {_FOREVER}) > {self._floor}",
+            f"FROM ({rows}) WHERE coalesce({ended}, {_FOREVER}) > {self._floor}",
             f"""SELECT * REPLACE ({self._floor} AS known_from) FROM ({rows})
             WHERE cluster_id IS NULL AND known_from <= {self._floor}""",
         ]

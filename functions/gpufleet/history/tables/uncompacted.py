@@ -193,6 +193,10 @@ def _change_rows(head: Head, change_set: ChangeSet, machines: _Machines) -> _Fil
             yield HISTORY_OF[record["record_type"]].name, record | origin | version
     for gap in header.gaps:
         yield GAPS.name, origin | {"cluster_id": gap.cluster_id, "started_at": gap.start, "ended_at": gap.end}
+        if gap.never_read:
+            names = {"cluster_id": gap.cluster_id, "cluster_name": gap.never_read}
+            times = {"listed_from": gap.start, "listed_until": gap.end}
+            yield BASELINES.name, head.where._asdict() | origin | names | times
     starts = {gap.cluster_id: gap.start for gap in header.gaps}
     for id in added if None in starts else added & starts.keys():
         times = {"listed_from": starts.get(id, header.time), "known_from": header.time}
