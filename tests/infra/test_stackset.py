@@ -40,10 +40,14 @@ def test_the_roles_only_read_and_trust_no_principal_that_the_deploy_makes(tmp_pa
     other = f"arn:aws:iam::{HOME}:role/operator"
     made = created(template, MANAGEMENT, "us-west-2", HomeRegion="eu-west-1", OtherCallers=other)
     assert actions(made["gpufleet-accounts"]) == {"organizations:ListAccounts"}
-    assert "sagemaker:ListClusterNodes" in actions(made["gpufleet-reader"])
-    assert all(
-        a.startswith(("sagemaker:List", "sagemaker:Describe")) for a in actions(made["gpufleet-reader"])
-    )
+    granted = actions(made["gpufleet-reader"])
+    assert "sagemaker:ListClusterNodes" in granted
+    assert {a for a in granted if not a.startswith(("sagemaker:List", "sagemaker:Describe"))} == {
+        "ec2:DescribeInstances",
+        "ec2:DescribeInstanceStatus",
+        "ec2:DescribeCapacityReservations",
+        "autoscaling:DescribeAutoScalingGroups",
+    }
     for name in ("gpufleet-accounts", "gpufleet-reader"):
         [trust] = made[name]["AssumeRolePolicyDocument"]["Statement"]
         assert trust["Principal"] == {"AWS": f"arn:aws:iam::{HOME}:root"}
