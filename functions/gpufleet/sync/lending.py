@@ -120,13 +120,17 @@ def _loan(holder: _Holder, machines: Mapping[str, Packed[Node]]) -> Loan:
     before, unwell = holder.loan.unwell if holder.loan else {}, {}
     for id, theirs in holder.nodes.items():
         ours = machines.get(id)
-        if ours is None or ours.state not in ("ready", "failed", "maintenance"):
-            # A fault stands while its Node is deleted or starts again, until it is seen to be over.
-            if id in before and before[id].state == "failed":
-                unwell[id] = before[id]
+        state = ours.state if ours else None
+        if id in before and before[id].state == "failed" and state not in ("ready", "failed"):
+            # A fault stands while its Node is cordoned, deleted or starting, until it is seen to be over.
+            unwell[id] = before[id]
         # A machine that its cloud has stopped is not Ready either, and that is no fault.
-        elif ours.state != "ready" and (theirs.state in ("ready", "failed") or id in before):
-            unwell[id] = LentState(ours.state or "", ours.record().state_reason)
+        elif (
+            ours
+            and state in ("failed", "maintenance")
+            and (theirs.state in ("ready", "failed") or id in before)
+        ):
+            unwell[id] = LentState(state, ours.record().state_reason)
     return Loan(distinct(node.cluster_id for node in holder.nodes.values()), unwell)
 
 
