@@ -47,7 +47,8 @@ class Stage:
         assert hours["held_gpu_hours"] == pytest.approx(
             gpus * ((self.world.now - since) / timedelta(hours=1))
         )
-        assert not hours["estimated_gpu_hours"]
+        unseen = (since - self.began) / timedelta(hours=1)
+        assert hours["estimated_gpu_hours"] == pytest.approx(gpus * unseen)
 
 
 @pytest.fixture

@@ -67,6 +67,8 @@ class ChangeSetHeader(Versioned):
     events: int
     gaps: tuple[Gap, ...]
     """The gaps that this commit's reads ended."""
+    handed_on: tuple[str, ...] = ()
+    """Another scope's clusters, whose machines this scope has counted until now."""
     incidents: tuple[Incident, ...]
     """Each incident that opened, got a successor or ended, as it now stands. `skim` needs it to be last."""
 

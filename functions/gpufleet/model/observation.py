@@ -135,6 +135,8 @@ class Observation:
     left_to: tuple[str, ...] = ()
     handed_over: Set[str] = frozenset()
     """The records that come or go only because another scope lets go of their machines, or takes them."""
+    handed_on: Set[str] = frozenset()
+    """The other scopes' clusters that take them."""
     loans: Mapping[str, Loan] = field(default_factory=dict)
     """What other scopes say of this one's machines."""
     lockout: Lockout | None = None

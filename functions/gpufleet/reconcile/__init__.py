@@ -84,9 +84,11 @@ def reconcile_abandonment(
     return _unread_commit(run, head, previous, Observation(is_abandonment=True), head.health.verdicts)
 
 
-def reconcile_handover(run: Run, head: Head, previous: Snapshot, nodes: Collection[str]) -> Commit:
-    """Removes the nodes whose machines another scope has begun to hold."""
-    found = Observation(handed_over={*nodes, *groups_by_id(previous)})
+def reconcile_handover(
+    run: Run, head: Head, previous: Snapshot, nodes: Collection[str], clusters: Set[str]
+) -> Commit:
+    """Removes the nodes whose machines these clusters of other scopes have begun to hold."""
+    found = Observation(handed_over={*nodes, *groups_by_id(previous)}, handed_on=clusters)
     return _unread_commit(run, head, previous, found, head.health.verdicts, without_nodes(previous, nodes))
 
 
@@ -158,6 +160,7 @@ def _commit(
             first_event=last.last_event + 1,
             events=len(events),
             gaps=gaps,
+            handed_on=tuple(sorted({*found.moved, *found.handed_on})),
             incidents=tuple(progress.changed.values()),
         )
         committed = Chain(

@@ -355,12 +355,12 @@ class Engine:
         previous, found = self._read(target, run, head, known)
         found = replace(found, evidence=evidence)
         if cloud.traits.borrows_machines:
-            found, handed, since = lend(self.ledger, head, previous, found, run.time, run.interval)
+            found, handed, takers, since = lend(self.ledger, head, previous, found, run.time, run.interval)
             if handed:
                 # As of when the cloud began to count them, so that history has no hour twice.
                 earlier = self._run(head, at=min(since or run.time, run.time))
                 commit = reconcile_handover(
-                    replace(earlier, clock_time=run.clock_time), head, previous, handed
+                    replace(earlier, clock_time=run.clock_time), head, previous, handed, takers
                 )
                 start, first = self._commit(start, commit)
                 if first.outcome == "superseded":

@@ -4,7 +4,7 @@ The Kubernetes scope then keeps none, and lends its word on the machine's health
 It leaves to that cloud its other machines too, or a new node would be counted twice until the cloud saw it.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -39,6 +39,8 @@ class Handover(NamedTuple):
     """Without the nodes that are left to a cloud."""
     nodes: Collection[str] = ()
     """The ids of those of them that the Kubernetes scope still has records of."""
+    clusters: Set[str] = frozenset()
+    """The cloud's, which hold them."""
     since: datetime | None = None
     """From when the cloud has counted them."""
 
@@ -58,10 +60,13 @@ def lend(
     )
     held = {machine for holder in holders for machine in holder.nodes}
     handed = [id for id, node in had.items() if node.instance_id in held]
-    reads = (each.head.reads.clusters[n.cluster_id] for each in holders for n in each.nodes.values())
-    since = min((status.first_read_at for status in reads if status.first_read_at), default=None)
+    reads = {
+        n.cluster_id: each.head.reads.clusters[n.cluster_id] for each in holders for n in each.nodes.values()
+    }
+    clusters = reads.keys()
+    since = min((status.first_read_at for status in reads.values() if status.first_read_at), default=None)
     if not is_read:
-        return Handover(found, handed, since)
+        return Handover(found, handed, clusters, since)
 
     partners, unseen = [], []
     for holder in holders:
@@ -86,7 +91,7 @@ def lend(
         handed_over={*taken_back, *(f"{nodes[id].cluster_id}/{nodes[id].group}" for id in taken_back)},
         blind_spots=(*found.blind_spots, *_blind_spots(partners, unseen, now)),
     )
-    return Handover(found, {*handed, *(had.keys() & left)}, since)
+    return Handover(found, {*handed, *(had.keys() & left)}, clusters, since)
 
 
 def withdraw_loans(ledger: Ledger, head: Head) -> None:

@@ -23,13 +23,16 @@ WANTS = "s.cluster_state NOT IN ('provisioning', 'terminating')"
 MEMBER = "scope, cluster_id, dt, t0, t1"
 
 ARRIVALS = f"""arrivals AS (
-        SELECT b.*, CASE WHEN coalesce(listed_from, known_from, {FIRST}) <= scope_known_from THEN {FIRST}
+        SELECT b.*, CASE WHEN b.cluster_id IN (SELECT cluster_id FROM baselines WHERE handed_on) THEN NULL
+            WHEN coalesce(listed_from, known_from, {FIRST}) <= scope_known_from THEN {FIRST}
             ELSE coalesce(g.started_at, listed_from) END AS unseen_from
         FROM (
             SELECT *, coalesce(min(known_from) OVER (PARTITION BY scope), {LAST}) AS scope_known_from
             FROM baselines
         ) b LEFT JOIN gaps g ON g.scope = b.scope AND g.cluster_id IS NULL AND g.ended_at = b.listed_from)"""
-"""Each cluster that existed before it was first read, and since when it can have gone unseen."""
+"""Each cluster that existed before it was first read, and since when it can have gone unseen.
+
+One that another scope handed on was seen there."""
 NODES_OF_INCIDENTS = """SELECT incidents.*, id FROM incidents
     CROSS JOIN UNNEST(successor_ids || ARRAY[node_id]) AS ids (id)"""
 """Each incident, once for its lost node and once for each successor, which is `id`."""

@@ -149,7 +149,7 @@ BASELINES = Table(
     "The clusters, and each scope's list of them, that existed before they were first read.",
     _PLACE
     | {"cluster_id": TEXT, "cluster_name": TEXT, "listed_from": TIME, "known_from": TIME}
-    | {"listed_until": TIME},
+    | {"listed_until": TIME, "handed_on": FLAG},
 )
 SCOPES = Table(
     "scopes",

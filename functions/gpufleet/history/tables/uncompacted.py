@@ -197,6 +197,8 @@ def _change_rows(head: Head, change_set: ChangeSet, machines: _Machines) -> _Fil
             names = {"cluster_id": gap.cluster_id, "cluster_name": gap.never_read}
             times = {"listed_from": gap.start, "listed_until": gap.end}
             yield BASELINES.name, head.where._asdict() | origin | names | times
+    for id in header.handed_on:
+        yield BASELINES.name, origin | {"cluster_id": id, "known_from": header.time, "handed_on": True}
     starts = {gap.cluster_id: gap.start for gap in header.gaps}
     for id in added if None in starts else added & starts.keys():
         times = {"listed_from": starts.get(id, header.time), "known_from": header.time}
