@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from gpufleet.history.tables.compactor import Compacted
     from gpufleet.repair import Fault
     from gpufleet.sync.discover import Target
-    from gpufleet.sync.engine import Engine, SyncResult
+    from gpufleet.sync.engine import Engine
+    from gpufleet.sync.result import SyncResult
 
 R = TypeVar("R")
 Clock = Callable[[], datetime]
@@ -112,7 +113,7 @@ class Fleet:
         `take_over` lets this config replace that of a deployed stack which is gone.
         `on_result` gets each result as it comes, with the number to expect.
         """
-        from gpufleet.sync.engine import SyncResult
+        from gpufleet.sync.result import SyncResult
 
         sources, began = self.sources, time.monotonic()
         targets, failures = self.engine.targets(sources)
@@ -326,7 +327,7 @@ class Fleet:
         return history.gathered(lambda: rows_of([listing.ClusterView(*v) for v in history.at(at)], wanted))
 
     def _refuse_other_retention(self, head: Head) -> None:
-        from gpufleet.sync.neighbours import refuse_other_settings, shared_settings
+        from gpufleet.sync.stack_settings import refuse_other_settings, shared_settings
 
         refuse_other_settings(head, {"retention": shared_settings(self.config)["retention"]})
 

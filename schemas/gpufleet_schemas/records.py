@@ -84,7 +84,7 @@ class Group(BaseRecord):
     max_nodes: int | None = None
     purchase_option: PurchaseOption | str | None = None
     dynamic: bool = False
-    """An autoscaler sets its size, so it raises no `group.short`."""
+    """An autoscaler sets its size, so nodes that are starting do not make it short."""
     capacity_ends_at: Time | None = None
     details: GroupDetails | None = None
 

@@ -18,7 +18,7 @@ from gpufleet.errors import UsageError
 if TYPE_CHECKING:
     from gpufleet.cli.metrics import Exporter
     from gpufleet.fleet import Fleet
-    from gpufleet.sync.engine import SyncResult
+    from gpufleet.sync.result import SyncResult
 
 commands = typer.Typer()
 

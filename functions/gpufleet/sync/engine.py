@@ -2,14 +2,11 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from math import inf
-from typing import Any, Literal
 
 from gpufleet.adapter.caller import Caller
 from gpufleet.adapter.catalogue import Catalogue
@@ -22,82 +19,34 @@ from gpufleet.delivery.bus import Bus
 from gpufleet.delivery.courier import Courier
 from gpufleet.delivery.publish import give_up_set_aside, publish
 from gpufleet.errors import GpufleetError, StoreError
-from gpufleet.model.change_set import PackedEvent
 from gpufleet.model.evidence import Evidence
 from gpufleet.model.head import Head
 from gpufleet.model.observation import Observation, Run
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
-from gpufleet.reconcile import Commit, reconcile, reconcile_abandonment, reconcile_faults, reconcile_handover
+from gpufleet.reconcile import Commit, reconcile, reconcile_faults, reconcile_handover
 from gpufleet.reconcile.clock import with_clock_corrected
 from gpufleet.reconcile.verdicts import news_in
-from gpufleet.store.damage import Damage
 from gpufleet.store.evidence import read_evidence
 from gpufleet.store.layout import CHANGES, SNAPSHOTS, CommitName
 from gpufleet.store.ledger import HeadAt, Ledger
-from gpufleet.store.loans import read_loans
 from gpufleet.support.deadlines import deadline, remaining
 from gpufleet.support.failures import CloudError, as_bug
 from gpufleet.support.logs import logger
 from gpufleet.support.memory import release_freed_memory
-from gpufleet.support.threads import result_within, run_each
+from gpufleet.support.threads import run_each
 from gpufleet.support.values import counted
-from gpufleet.sync.collect import Collector, blind_spot
+from gpufleet.sync.abandoned import abandoned_scopes, abandonment, is_unfinished
 from gpufleet.sync.commit import write_commit
-from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Sessions, Target, discover, dropped_error, merge
 from gpufleet.sync.lending import lend, withdraw_loans
-from gpufleet.sync.neighbours import (
-    ForeignSyncError,
-    OtherScopes,
-    Role,
-    account_lockout,
-    moved_clusters,
-    unread_foreign_clusters,
-    with_stack_settings,
-)
-from gpufleet_schemas import Event
+from gpufleet.sync.observe import observe
+from gpufleet.sync.result import SyncResult
+from gpufleet.sync.stack_settings import ForeignSyncError, Role, with_stack_settings
 
-# The rest of the deadline is for committing and publishing.
-_FETCH_SHARE = 0.85
 _DISCOVERY_SHARE = 0.5
 _MANY_NODES = 5000
 _EARLY_PUBLISHING_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class SyncResult:
-    scope: str
-    outcome: Literal["synced", "partial", "failed", "superseded", "skipped"]
-    """`partial`: some clusters were unread. `superseded`: another sync won. `skipped`: not due."""
-    clusters: int = 0
-    nodes: int = 0
-    packed_events: Sequence[PackedEvent] = field(default=(), repr=False)
-    published: int = 0
-    unpublished: int = 0
-    errors: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    stale: bool = False
-    """A `sync.stale` alert is open."""
-    seconds: float = 0.0
-
-    @property
-    def ok(self) -> bool:
-        return not self.errors
-
-    @cached_property
-    def events(self) -> tuple[Event, ...]:
-        """The events that this sync committed."""
-        return tuple(packed.event() for packed in self.packed_events)
-
-    def summary(self) -> dict[str, Any]:
-        """Its fields, with the events counted."""
-        names = Counter(packed.name for packed in self.packed_events)
-        values = {each.name: getattr(self, each.name) for each in fields(self)} | {
-            "packed_events": names.total()
-        }
-        renamed = {name.removeprefix("packed_"): value for name, value in values.items()}
-        return renamed | {"seconds": round(self.seconds, 2), "event_names": names}
 
 
 def new_run(
@@ -243,45 +192,28 @@ class Engine:
         unsure = [source for source in self.settings.sources if source.label in labels]
         synced = labels | {str(target.scope) for target in targets}
 
-        def is_left(scope: Scope) -> bool:
+        def may_be_synced(scope: Scope) -> bool:
             is_unsure = any(source.may_cover(scope) for source in unsure)
-            return cloud in (None, scope.cloud) and str(scope) not in synced and not is_unsure
+            return cloud not in (None, scope.cloud) or str(scope) in synced or is_unsure
 
-        def is_unfinished(head: Head) -> bool:
+        def has_backlog(head: Head) -> bool:
             return bool(
-                head.health.alerts or head.reads.left_to or read_loans(self.ledger.objects, head.where)
+                head.unpublished(self.bus.name) if self.bus else any(self.courier.waiting(head).values())
             )
 
         def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
             head = start.head
-            if not (is_unfinished(head) and head.writer in ours):
+            if not (head.writer in ours and is_unfinished(self.ledger, head)):
                 return start, SyncResult(head.scope, "skipped")
-            released = {
-                id for loan in read_loans(self.ledger.objects, head.where).values() for id in loan.clusters
-            }
-            previous, why = self.ledger.snapshot(head), dropped_error(head.where)
-            commit = reconcile_abandonment(self._run(head), head, previous, released, why)
-            at, result = self._commit(start, commit)
+            at, result = self._commit(start, abandonment(self.ledger, self._run(head), head))
             if result.outcome == "synced":
                 withdraw_loans(self.ledger, head)
             note = "it has left the config, so its alerts were ended. `gpufleet retire` ends its records."
             return at, SyncResult(head.scope, "skipped", packed_events=result.packed_events, warnings=(note,))
 
-        def is_waiting(head: Head) -> bool:
-            return (
-                is_unfinished(head)
-                or bool(self.bus and head.unpublished(self.bus.name))
-                or any(self.courier.waiting(head).values())
-            )
-
-        waiting = []
-        # The syncs report a store that fails, and the next of them tries this again.
-        with suppress(StoreError), deadline(self.settings.deadline.total_seconds() * _EARLY_PUBLISHING_SHARE):
-            heads = self.ledger.heads_of(
-                filter(is_left, self.ledger.scopes() if self.writer else ()), Damage()
-            )
-            waiting = [head for head in heads if head.writer in ours and is_waiting(head)]
-        return run_each(lambda head: self._reported(head.where, work), waiting)
+        with deadline(self.settings.deadline.total_seconds() * _EARLY_PUBLISHING_SHARE):
+            scopes = abandoned_scopes(self.ledger, ours, may_be_synced, has_backlog) if self.writer else []
+        return run_each(lambda scope: self._reported(scope, work), scopes)
 
     def reader_of(self, target: Target, caller: Caller) -> Callable[[], Reader]:
         """A function that opens a fresh reader of the scope each time it is called."""
@@ -294,41 +226,6 @@ class Engine:
             return session().reader(target.scope, caller, catalogue)
 
         return open_reader
-
-    def _read(
-        self, target: Target, run: Run, head: Head, known: Snapshot | None
-    ) -> tuple[Snapshot, Observation]:
-        """The last snapshot, which is loaded unless it is `known`, and what the cloud says now."""
-        cloud = cloud_named(target.scope.cloud)
-        caller = Caller(remaining() * _FETCH_SHARE, cloud.concurrency, head.scope, run.time)
-        open_reader = self.reader_of(target, caller)
-        others = OtherScopes(self.ledger, run, head)
-        collector = Collector(
-            open_reader, target.sources, caller, self.settings, head.reads, head.reservations, others.may_hold
-        )
-        loans = caller.start(partial(read_loans, self.ledger.objects, target.scope))
-        previous, found = collector.collect(lambda: known or self.ledger.snapshot(head))
-        found = replace(found, loans=result_within(loans, remaining()))
-        if found.error:
-            found = replace(found, lockout=account_lockout(self.ledger, run, head, found.error))
-        else:
-            absent = previous.keys() - found.read.keys() - found.unread.keys() - found.excluded - found.dead
-            found = replace(found, moved=moved_clusters(self.ledger, head, absent))
-        if cloud.node_operation and found.read:
-            describer = Describer(open_reader, cloud.node_operation, caller, self.settings)
-            found = describer.filled_in(found, previous, head.reads, run.time)
-        warnings = caller.warnings.copy()
-        unseen = [
-            blind_spot(each.blind_spot, caller.failures[each.name])
-            for each in cloud.operations
-            if each.blind_spot and warnings.pop(each.name, None)
-        ]
-        unseen += unread_foreign_clusters(self.ledger, run, self.settings.sources, found.foreign_clusters)
-        return previous, replace(
-            found,
-            warnings=(*sorted(warnings.values()), *others.warnings),
-            blind_spots=(*found.blind_spots, *unseen),
-        )
 
     def _sync(
         self, target: Target, requested_at: datetime | None, role: Role, start: HeadAt
@@ -352,7 +249,7 @@ class Engine:
                 return start, first
             head = start.head
         run = self._run(head, target.discovered)
-        previous, found = self._read(target, run, head, known)
+        previous, found = observe(self.ledger, self.settings, self.reader_of, target, run, head, known)
         found = replace(found, evidence=evidence)
         if cloud.traits.borrows_machines:
             found, handed, takers, since = lend(self.ledger, head, previous, found, run.time, run.interval)

@@ -137,7 +137,7 @@ STORIES = {
         {10: both(without("InstanceGroupService.List"), resize(3))}
     ),
     "an autoscaler that finds no capacity": Story(
-        {0: autoscaled, 10: both(delete, delete)}, quiet_minutes=40
+        {0: autoscaled, 10: both(delete, delete)}, alerts=("group.short",), quiet_minutes=40
     ),
     "it is stopped": Story(
         {10: both(group_shows(status="STOPPED"), nodes_show("STOPPED", 4))}, quiet_minutes=40

@@ -12,6 +12,8 @@ from gpufleet.reconcile.holds import Accepted
 from gpufleet.support.values import counted
 from gpufleet_schemas import Group, Node
 
+_INTERRUPTIBLE = ("spot", "flex_start")
+
 
 def maintenance_times(context: Context, before: Mapping[str, datetime]) -> dict[str, datetime]:
     nodes = context.nodes.values()
@@ -53,16 +55,20 @@ def _missing_nodes(
 ) -> dict[str, int]:
     """By the id of each group that is short."""
     run = context.run
+    autoscaled = {name for name, group in held.groups.items() if group.dynamic}
+
+    def is_up(node: Packed[Node]) -> bool:
+        if node.state == "maintenance":
+            return not _is_stuck(context, health, node)
+        # An autoscaler may always have some node starting.
+        return node.state == "ready" or (node.state == "provisioning" and node.group in autoscaled)
+
     present = (node for node in held.nodes.values() if node.id not in accepted.missing)
-    up = Counter(
-        node.group
-        for node in present
-        if node.state == "ready" or (node.state == "maintenance" and not _is_stuck(context, health, node))
-    )
+    up = Counter(node.group for node in present if is_up(node))
     return {
         group.id: wanted - up[name]
         for name, group in held.groups.items()
-        if not held.is_routine(name)
+        if not (held.is_routine(name) and group.purchase_option in _INTERRUPTIBLE)
         and (wanted := held.wanted(name, run.time + ENDS_EARLY_BY))
         and (wanted - up[name]) / wanted > run.shortfall_tolerance
     }
