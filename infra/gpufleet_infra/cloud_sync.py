@@ -16,6 +16,7 @@ from gpufleet.handlers.deployment import QUEUE_VARIABLE
 from gpufleet.store.layout import HEADS, LOANS, OVERFLOW, RETENTION, SNAPSHOTS, SYNC_PREFIXES
 from gpufleet_infra.function import FleetFunction
 from gpufleet_infra.grants import grant_secrets, grant_statement, grant_store
+from gpufleet_infra.network import join_subnets
 
 _SPARE = timedelta(seconds=30)
 # An id for each tick, or FIFO would take ticks within five minutes for duplicates.
@@ -48,6 +49,8 @@ class CloudSync(Construct):
             role_name=config.deploy.role_name(cloud, Aws.REGION),
         )
         self._grant(bus)
+        if config.deploy.subnets and cloud_named(cloud).may_be_private:
+            join_subnets(self.worker)
         mapping = self.worker.function.add_event_source_mapping(
             "Messages",
             event_source_arn=self.queue.queue_arn,

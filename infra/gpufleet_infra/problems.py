@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from datetime import timedelta
 
+from gpufleet.clouds import cloud_named
 from gpufleet.config import Config
 from gpufleet.errors import ConfigError
 
@@ -34,6 +35,8 @@ def _setting_problems(config: Config) -> Iterator[str]:
 def _source_problems(config: Config) -> Iterator[str]:
     if not config.sources:
         yield "there is no [[source]]: add one, or run `gpufleet init`"
+    if config.deploy.subnets and not any(cloud_named(each.cloud).may_be_private for each in config.sources):
+        yield "subnets: only Kubernetes is read from inside a VPC, and no [[source]] is for it"
     for number, source in enumerate(config.sources, 1):
         problems = source.deploy_problems()
         scheme, _, name = (source.credentials or "").partition(":")

@@ -13,7 +13,7 @@ from gpufleet_sim.server import simulate
 from gpufleet_sim.world import World
 from tests.athena import past
 from tests.athena.trino_server import INSTALLED, trino_server
-from tests.infra.synth import CLOUDS, synth
+from tests.infra.synth import synth
 from tests.support.harness import Harness
 
 BUCKET = "fleet-bucket"
@@ -56,7 +56,7 @@ def start():
 def fleet(aws, start, tmp_path_factory):
     world = World(seed=3, now=start)
     with ExitStack() as stack:
-        servers = [stack.enter_context(simulate(cloud, world)) for cloud in CLOUDS]
+        servers = [stack.enter_context(simulate(cloud, world)) for cloud in past.CLOUDS]
         harness = Harness(tmp_path_factory.mktemp("fleet"), *servers, interval=past.INTERVAL, **SETTINGS)
         past.live_through(harness)
     return harness.fleet

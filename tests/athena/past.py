@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from gpufleet.history.tables.compactor import compact
 
+CLOUDS = ("aws", "gcp", "oci", "yandex")
 HOURS = 70
 INTERVAL = "2h"
 _STEP = 2

@@ -15,6 +15,7 @@ from tests.infra.synth import BASE, EVERYTHING, ROOT
 FUNCTIONS = {
     "AwsSync": "botocore/data/sagemaker",
     "GcpSync": "google/auth",
+    "KubernetesSync": "botocore/data/eks",
     "OciSync": "oci",
     "YandexSync": "grpc",
     "Notify": "botocore/data/sns",

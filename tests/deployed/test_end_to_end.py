@@ -1,4 +1,4 @@
-"""`cdk deploy` into ministack, whose Lambda runs the real bundles against the four simulated clouds."""
+"""`cdk deploy` into ministack, whose Lambda runs the real bundles against the simulated clouds."""
 
 import json
 import os
@@ -135,14 +135,14 @@ def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_
     deployed, clouds, peers, config_file
 ):
     inbox, world = Inbox(deployed), clouds["aws"].world
-    assert inbox.next(4, seconds=180) == [("sync.baseline", cloud) for cloud in CLOUDS]
+    assert inbox.next(len(CLOUDS), seconds=180) == [("sync.baseline", cloud) for cloud in CLOUDS]
     schedules = stop_schedules(deployed)
 
     for cluster in world.clusters:
         world.resize(cluster, 3)
     for target in schedules:
         send(deployed, target, target["Input"].replace("<aws.scheduler.scheduled-time>", "later"))
-    assert inbox.next(4) == [("node.added", cloud) for cloud in CLOUDS]
+    assert inbox.next(len(CLOUDS)) == [("node.added", cloud) for cloud in CLOUDS]
 
     [hyperpod] = (cluster for cluster in world.clusters if cluster.cloud == "aws")
     life, (rebooting, faulty, _) = Life(world, hyperpod), hyperpod.nodes

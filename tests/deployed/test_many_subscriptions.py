@@ -10,7 +10,8 @@ def test_sixty_slack_subscriptions_fit_in_a_stack_with_four_clouds(tmp_path):
     tables = [
         {"name": f"team-{n}", "slack": f"secret:gpufleet/team-{n}", "owners": str(n)} for n in range(60)
     ]
-    stack = synth(tmp_path, source=EVERYTHING["source"], subscription=tables)
+    clouds = [each for each in EVERYTHING["source"] if each["cloud"] != "kubernetes"]
+    stack = synth(tmp_path, source=clouds, subscription=tables)
     assert len(stack.resources) <= 500 and stack.path.stat().st_size < 1_000_000
     routes = [routes_of(each) for each in stack.all("AWS::Lambda::Function", "Notify").values()]
     assert sorted(name for each in routes for name in each) == sorted(table["name"] for table in tables)

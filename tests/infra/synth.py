@@ -20,7 +20,8 @@ BASE = {
     "bus": "gpufleet",
     "source": [{"cloud": "aws", "regions": "us-east-1"}],
 }
-CLOUDS = ("aws", "gcp", "oci", "yandex")
+CLOUDS = ("aws", "gcp", "kubernetes", "oci", "yandex")
+EKS = "arn:aws:eks:us-east-1:111122223333:cluster/train"
 EVERYTHING = {
     "source": [
         *BASE["source"],
@@ -29,6 +30,7 @@ EVERYTHING = {
             "projects": "my-project",
             "credentials": "secret:arn:aws:secretsmanager:us-east-1:111122223333:secret:gpufleet/gcp-XyZ789",
         },
+        {"cloud": "kubernetes", "name": "train", "eks": EKS},
         {"cloud": "oci", "compartments": "ocid1.compartment.oc1..aaaa", "credentials": "secret:gpufleet/oci"},
         {"cloud": "yandex", "folders": "b1gsimulated00000001", "service_account": "ajesimulated00000001"},
     ],
@@ -36,7 +38,12 @@ EVERYTHING = {
         {"name": "mirror", "sqs": "mirror"},
         {"name": "oncall", "slack": "secret:gpufleet/slack"},
     ],
-    "deploy": {"alarm_emails": "oncall@example.com", "forwarders": ["444455556666", "o-abcdef1234"]},
+    "deploy": {
+        "alarm_emails": "oncall@example.com",
+        "forwarders": ["444455556666", "o-abcdef1234"],
+        "subnets": ["subnet-0123456789abcdef0", "subnet-0123456789abcdef1"],
+        "security_groups": "sg-0123456789abcdef0",
+    },
 }
 PSEUDO = {"AWS::Partition": "aws", "AWS::Region": "us-east-1", "AWS::AccountId": "111122223333"}
 

@@ -15,7 +15,7 @@ from gpufleet.config.deploy import DeploySettings
 from gpufleet.errors import ConfigError
 from gpufleet.store.layout import SYNC_PREFIXES
 from tests.infra.member import ORGANIZATION, created, printed_template
-from tests.infra.synth import BASE, CLOUDS, EVERYTHING, ROOT, Synthesized, listed, new_app, synth
+from tests.infra.synth import BASE, CLOUDS, EKS, EVERYTHING, ROOT, Synthesized, listed, new_app, synth
 
 STORE = "arn:aws:s3:::fleet-bucket/fleet/"
 SECRETS = "arn:aws:secretsmanager:us-east-1:111122223333:secret:"
@@ -85,11 +85,14 @@ def test_the_construct_fits_another_app_where_cdk_nag_still_checks_the_rest(tmp_
 @pytest.mark.parametrize("cloud", CLOUDS)
 def test_a_function_reads_and_writes_its_own_prefixes_only_and_deletes_nothing(stack, cloud):
     function = function_of(cloud)
+    # Kubernetes must see which machines the clouds hold, and tell them of those machines' health.
+    lends_through = ["loans/"] if cloud == "kubernetes" else []
+    looks_at = ["heads/", "overflow/", "snapshots/", "loans/"] if cloud == "kubernetes" else []
     for prefix in SYNC_PREFIXES:
         for owner in CLOUDS:
             key = f"{STORE}{prefix}{owner}/key"
-            assert stack.may(function, "s3:PutObject", key) == (owner == cloud)
-            assert stack.may(function, "s3:GetObject", key) == (owner == cloud)
+            assert stack.may(function, "s3:PutObject", key) == (owner == cloud or prefix in lends_through)
+            assert stack.may(function, "s3:GetObject", key) == (owner == cloud or prefix in looks_at)
             assert not stack.may(function, "s3:DeleteObject", key)
     assert not stack.may(function, "s3:PutObject", f"{STORE}history/key")
     assert stack.may(function, "s3:ListBucket", "arn:aws:s3:::fleet-bucket")
@@ -189,12 +192,26 @@ def test_what_holds_data_or_is_referred_to_keeps_its_released_logical_id(stack):
 
 def test_a_member_account_trusts_the_role_that_the_stack_will_make(stack, tmp_path):
     names = {cloud: stack.one("AWS::IAM::Role", function_of(cloud))["RoleName"] for cloud in CLOUDS}
-    assert names == {cloud: f"gpufleet-{cloud}-us-east-1" for cloud in CLOUDS}
+    assert names == {cloud: f"gpufleet-{cloud.replace('kubernetes', 'k8s')}-us-east-1" for cloud in CLOUDS}
     member = created(printed_template(tmp_path, [ORGANIZATION]), "444455556666", "us-west-2")
     [trust] = member["gpufleet-reader"]["AssumeRolePolicyDocument"]["Statement"]
     assert trust["Condition"]["ArnEquals"] == {
         "aws:PrincipalArn": f"arn:aws:iam::111122223333:role/{names['aws']}"
     }
+
+
+def test_only_the_kubernetes_function_joins_the_subnets_and_its_code_cannot_use_that_grant(stack):
+    functions, deploy = stack.all("AWS::Lambda::Function"), EVERYTHING["deploy"]
+    own = stack.id("AWS::Lambda::Function", "KubernetesSync")
+    assert {id: each["VpcConfig"] for id, each in functions.items() if "VpcConfig" in each} == {
+        own: {"SubnetIds": deploy["subnets"], "SecurityGroupIds": [deploy["security_groups"]]}
+    }
+    for action, resource in (("ec2:CreateNetworkInterface", "*"), ("eks:DescribeCluster", EKS)):
+        assert [id for id in functions if stack.may(id, action, resource)] == [own]
+    [denial] = [each for each in stack.statements(own) if each["Effect"] == "Deny"]
+    assert "ec2:CreateNetworkInterface" in denial["Action"]
+    assert denial["Condition"] == {"Null": {"lambda:SourceFunctionArn": "false"}}
+    assert stack.id("AWS::IAM::Policy", "KubernetesSync") in stack.resources[own]["DependsOn"]
 
 
 def test_the_longest_role_name_fits_iam():

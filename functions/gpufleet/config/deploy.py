@@ -1,9 +1,9 @@
 """The `[deploy]` table."""
 
 import re
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gpufleet.clouds import cloud_named
 from gpufleet.support.config_table import ConfigModel, Words
@@ -14,6 +14,8 @@ _FORMS = {
     "alarm_topic": (r"arn:aws[\w-]*:sns:[a-z0-9-]+:\d{12}:[\w-]+", "the ARN of an SNS topic"),
     "kms_keys": (r"arn:aws[\w-]*:kms:[a-z0-9-]+:\d{12}:key/[\w-]+", "the ARN of a KMS key (not of an alias)"),
     "forwarders": (r"\d{12}|o-[a-z0-9]{10,32}", "a 12-digit account id or an organization id"),
+    "subnets": (r"subnet-[0-9a-f]{8,17}", "a subnet's id"),
+    "security_groups": (r"sg-[0-9a-f]{8,17}", "a security group's id"),
 }
 
 
@@ -34,6 +36,10 @@ class DeploySettings(ConfigModel):
     """An SNS topic for the alarms. Default: a new one."""
     forwarders: Words = ()
     """The other accounts, or the organization, that may forward HyperPod's events here."""
+    subnets: Words = ()
+    """Private subnets for the function that reads Kubernetes. They must have a route to AWS's own APIs."""
+    security_groups: Words = ()
+    """That function's security groups in those subnets."""
     memory_mb: int = Field(default=1024, ge=256, le=10240)
     """The memory of each sync function."""
     concurrency: int = Field(default=100, ge=2, le=1000)
@@ -54,3 +60,11 @@ class DeploySettings(ConfigModel):
             if not re.fullmatch(pattern, text, re.ASCII):
                 raise ValueError(f"{text!r} is not {description}")
         return value
+
+    @model_validator(mode="after")
+    def _name_a_whole_network(self) -> Self:
+        if bool(self.subnets) != bool(self.security_groups):
+            raise ValueError("`subnets` and `security_groups` go together")
+        if len(self.subnets) > 16 or len(self.security_groups) > 5:
+            raise ValueError("Lambda takes up to 16 `subnets` and 5 `security_groups`")
+        return self
