@@ -16,7 +16,7 @@ SETTINGS: dict[str, Any] = {
 
 _STEP = timedelta(hours=1)
 _SCENE = timedelta(minutes=5)
-_SCENES = 6
+_SCENES = 7
 _REASONS = (
     "GPU fell off the bus",
     "Uncorrectable ECC errors",
@@ -31,7 +31,9 @@ class Story:
     def __init__(self, ending: datetime) -> None:
         start = ending.replace(microsecond=0) - timedelta(days=self.past_days) - _SCENES * _SCENE
         self.world = world = World(seed=7, now=start)
-        self.servers = {cloud: simulate(cloud, world) for cloud in ("aws", "oci", "yandex", "gcp")}
+        self.servers = {
+            cloud: simulate(cloud, world) for cloud in ("aws", "oci", "yandex", "gcp", "kubernetes")
+        }
         self._pretrain = world.add_cluster("aws", "pretrain", 48, labels={"team": "foundation"})
         self._evals = world.add_cluster(
             "aws", "evals", 8, machine_type="ml.p4de.24xlarge", labels={"team": "safety"}
@@ -40,6 +42,7 @@ class Story:
         world.add_cluster("oci", "rack-b", 18, labels={"team": "vision"})
         world.add_cluster("yandex", "speech", 12, labels={"team": "speech"})
         self._finetune = world.add_cluster("gcp", "finetune", 16, labels={"team": "vision"})
+        self._lab = world.add_cluster("kubernetes", "lab", 8, labels={"team": "speech"})
         self.health_events: list[dict[str, Any]] = []
         """What HyperPod has sent to EventBridge, for the listener to take."""
 
@@ -91,5 +94,7 @@ class Story:
         yield "OCI's API goes down"
         oci.weather.clear()
         yield "OCI is back, with nothing removed"
+        self._lab.nodes[2].traits["kubernetes"] = "dead gpu"
+        yield "A Kubernetes node stays Ready, but with 7 of its 8 GPUs"
         self.health_events.append(Life(world, self._evals).health_event(self._evals.nodes[0]))
         yield "Another GPU fails, and HyperPod's health event arrives, as it does in a deployed stack"

@@ -232,11 +232,13 @@ def test_the_demo_tells_its_story_and_leaves_a_store(gpufleet, tmp_path):
         word in ran.stdout for word in ("node.failed", "node.replaced", "group.changed", "marked stale")
     )
     assert ".removed" not in ran.stdout
-    without_event, with_event = ran.stdout.split("health event arrives")
+    earlier, with_event = ran.stdout.split("health event arrives")
+    without_event, on_kubernetes = earlier.split("A Kubernetes node")
+    assert "node.failed" in on_kubernetes and "7 of 8 GPUs are allocatable" in on_kubernetes
     assert "cluster.incident " in without_event and "node.failed" not in without_event
     assert "Unhealthy (repair action: Replace)" in with_event
     status = gpufleet("status", "-c", "gpufleet-demo/gpufleet.toml", "-o", "json").json
-    assert {total["cloud"] for total in status["gpus"]} == {"aws", "gcp", "oci", "yandex"}
+    assert {total["cloud"] for total in status["gpus"]} == {"aws", "gcp", "kubernetes", "oci", "yandex"}
 
 
 def test_the_demo_deletes_nothing_that_is_not_its_own(gpufleet, tmp_path):

@@ -1,4 +1,4 @@
-"""`demo`: the real pipeline against four simulated clouds."""
+"""`demo`: the real pipeline against four simulated clouds and a Kubernetes cluster."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ def demo(
         "gpufleet-demo"
     ),
 ) -> None:
-    """Run the whole pipeline against four simulated clouds. Needs no credentials or network."""
+    """Run the whole pipeline against simulated clouds and Kubernetes. Needs no credentials or network."""
     from gpufleet.fleet import Fleet
     from gpufleet_sim.config_file import source_table, write_config
     from gpufleet_sim.environment import seal_this_process
@@ -43,7 +43,7 @@ def demo(
         secrets = Path(stack.enter_context(TemporaryDirectory()))
         sources = [source_table(stack.enter_context(server), secrets) for server in story.servers.values()]
         fleet = Fleet.load(write_config(folder, sources, **SETTINGS), clock=story.world.clock)
-        say(f"Everything below is SIMULATED. Syncing {story.past_days} days of four clouds on loopback...\n")
+        say(f"Everything below is SIMULATED. Syncing {story.past_days} days of five sources on loopback...\n")
         for _ in story.past():
             fleet.sync()
         print_status(fleet.status(), {})
