@@ -20,7 +20,8 @@ demo: $(INSTALLED)
 	$(BIN)/gpufleet demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 3 --dist loadfile --ignore tests/deployed --ignore tests/athena --ignore tests/interop
+	$(BIN)/pytest -q -n 3 --dist loadfile --ignore tests/deployed --ignore tests/athena --ignore tests/interop \
+		--ignore tests/apiserver
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -74,6 +74,11 @@ class Source(ConfigModel):
         return f"{self.cloud} source ({', '.join(words[:4])})" if words else f"{self.cloud} source"
 
     @property
+    def own_name(self) -> str | None:
+        """The name that it gives its scope, where the cloud gives none. No other source may have it."""
+        return None
+
+    @property
     @abstractmethod
     def discovers(self) -> bool:
         """Whether its scopes are searched for, and so worth caching, rather than listed in the config."""

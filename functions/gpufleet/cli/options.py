@@ -40,7 +40,7 @@ Since = Annotated[
 ]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="The end, which is left out. Default: now.")]
 _FILTERS = {
-    "cloud": _filter("--cloud", "NAME", "aws, gcp, oci or yandex."),
+    "cloud": _filter("--cloud", "NAME", "aws, gcp, kubernetes, oci or yandex."),
     "account": _filter("--account", "ID", "An account, compartment, folder or project."),
     "region": _filter("--region", "NAME", "A region."),
     "kind": _filter("--kind", "KIND", "A kind of cluster, such as hyperpod."),

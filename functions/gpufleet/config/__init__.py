@@ -96,6 +96,14 @@ class Config(HistorySettings):
             raise ValueError(f"{bus!r} is not the name or ARN of an event bus")
         return bus
 
+    @field_validator("sources")
+    @classmethod
+    def _share_no_name(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        for name, uses in Counter(each.own_name.lower() for each in sources if each.own_name).items():
+            if uses > 1:
+                raise ValueError(f"{uses} sources are named {name!r}; each needs its own name")
+        return sources
+
     @field_validator("subscriptions")
     @classmethod
     def _name_each_once(cls, subscriptions: tuple[Subscription, ...]) -> tuple[Subscription, ...]:

@@ -13,7 +13,6 @@ from requests.adapters import HTTPAdapter
 from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
 from gpufleet.clouds.kubernetes.kubeconfig import Server
-from gpufleet.support.borrowed_tokens import TOKEN
 from gpufleet.support.failures import BadCredentials, Gone, Malformed, error_for_status
 from gpufleet.support.http import Http, checked_url
 from gpufleet_schemas.base import Time
@@ -110,7 +109,7 @@ class Connection:
             self._url = checked_url(url if "://" in url else f"https://{url}")
         except ValueError as error:
             raise BadCredentials(f"the kubeconfig's server: {error}") from None
-        if identity.token and not TOKEN.fullmatch(identity.token.replace(":", "")):
+        if not (identity.token.isascii() and identity.token.isprintable()):
             raise BadCredentials("the kubeconfig's token has characters that no token has")
         self._headers = {"Accept": "application/json"}
         if identity.token:

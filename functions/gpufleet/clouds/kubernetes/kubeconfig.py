@@ -1,7 +1,9 @@
 """Finds and reads a kubeconfig as kubectl does. No error quotes any of it but a name."""
 
 import os
+from base64 import b64decode
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from gpufleet.support.failures import BadCredentials
+from gpufleet.support.pasted import unquoted
 from gpufleet.support.redaction import shown, shown_path
 from gpufleet.support.secrets import read_file
 from gpufleet.support.values import did_you_mean
@@ -152,6 +155,9 @@ def pod_context() -> Context | None:
 
 def _parsed(text: str, origin: str) -> _File:
     advice = "`kubectl config view --minify --flatten` prints one."
+    text = unquoted(text)
+    with suppress(ValueError):  # CI systems keep a kubeconfig in base64.
+        text = b64decode("".join(text.split()), validate=True).decode()
     try:
         return _File.model_validate(yaml.safe_load(text) or {})
     except ValidationError as error:

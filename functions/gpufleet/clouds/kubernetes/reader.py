@@ -87,6 +87,8 @@ class KubernetesReader(Reader):
     def _get(self, connection: Connection, path: str, model: type[R]) -> R:
         try:
             return connection.get(path, model, self._caller.timeout)
-        except BadCredentials:
+        except BadCredentials as error:
             self._session.connections.drop(connection)
+            if self._source.eks:
+                error.advice = "Give the IAM role the access entry that `gpufleet policy` prints."
             raise

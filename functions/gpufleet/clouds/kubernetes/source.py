@@ -77,6 +77,10 @@ class KubernetesSource(Source):
         return f"{self.cloud} source ({self.name})"
 
     @property
+    def own_name(self) -> str:
+        return self.name
+
+    @property
     def discovers(self) -> bool:
         return False
 
