@@ -191,7 +191,9 @@ def main() -> None:
             took = seconds(lambda: compact(fleet.ledger, fleet.config, now, seconds=3600))
             rows.append((what, f"{took:.1f} s"))
         for what, ask in questions(fleet, start, now):
-            rows.append((what, f"{statistics.median(seconds(ask) for _ in range(RUNS)):.2f} s"))
+            began = time.process_time()
+            took = statistics.median(seconds(ask) for _ in range(RUNS))
+            rows.append((what, f"{took:.2f} s; {(time.process_time() - began) / RUNS:.2f} s of CPU"))
         sizes = {entry.key: entry.size for entry in fleet.ledger.objects.entries("")}
         naive = (
             sum(sizes[head.chain.snapshot or ""] for head in fleet.ledger.heads())

@@ -22,7 +22,8 @@ def live_through(harness):
     tune = world.add_cluster("gcp", "tune", 3, labels={"team": "vision"})
     lemon, start = train.nodes[0], world.now
     tune.nodes[0].maintenance_at = start + timedelta(days=5)
-    world.add_reservation("gcp", "plan", 7, used_by=tune, ends_at=start + timedelta(days=8))
+    ends_at = train.groups[0].traits["plan_ends_at"] = start + timedelta(days=8)
+    world.add_reservation("aws", "plan", 7, used_by=train, ends_at=ends_at)
     script = {
         2: lambda: world.fail(lemon, 'it\'s "broken", ошибка'),
         6: lambda: world.replace(train, lemon),

@@ -32,7 +32,7 @@ ASKED = {
         }
         | {"kind": "*", "gpu_model": "h100"},
     ),
-    "reserved": ((), {"cluster": "tune", "kind": "*"}),
+    "reserved": ((), {"cluster": "train", "kind": "*"}),
     "owned": (("cluster",), {"owner": "research", "label": {"Team": "*"}, "state": ["ready", "failed"]}),
 }
 UNFIT = {

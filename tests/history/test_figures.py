@@ -90,6 +90,14 @@ def test_a_cluster_that_goes_without_ever_being_read_is_missing_from_its_time_fo
     assert pick(rows, "coverage") == [(None,), (1,)] and "The cluster denied in" in rows.notes[0]
 
 
+def test_the_only_cluster_is_named_if_it_has_never_been_read(story):
+    site = story.site()
+    denied, _ = site.add_cluster("denied")
+    watch(site, 6, unread=[denied])
+    rows = story.history().report("gpu-hours")
+    assert set(rows[0].values()) == {None} and "The cluster denied in" in rows.notes[1]
+
+
 def test_a_scope_that_has_never_been_listed_leaves_no_coverage_and_is_named(story):
     site, denied = story.site(), story.site("gcp")
     site.add_cluster("open"), denied.add_cluster("hidden")

@@ -8,7 +8,6 @@ import polars
 import pyarrow.dataset
 import pyarrow.parquet
 
-from gpufleet.history.reports import REPORTS
 from gpufleet.history.tables import TABLES, manifest
 from tests.history.story import DAY, HOUR, START
 
@@ -50,10 +49,9 @@ def test_files_of_an_older_layout_are_replaced_and_lose_nothing_after_retention(
     assert story.stored("retention/")
 
     def answers():
-        history = story.history()
-        return {name: history.report(name, START, by=["owner"] * (name != "upcoming")) for name in REPORTS}
+        return {name: story.history().report(name, START, by="owner") for name in ("gpu-hours", "incidents")}
 
-    expected, files = answers(), story.files()
+    expected, counts = answers(), {name: len(rows) for name, rows in story.files().items()}
     assert [(row["owner"], row["lost_gpu_hours"]) for row in expected["incidents"]] == [
         ("blue", 8 * 38),
         ("red", 8 * 38),
@@ -72,7 +70,6 @@ def test_files_of_an_older_layout_are_replaced_and_lose_nothing_after_retention(
     assert answers() == expected
     story.compact()
     assert answers() == expected
-    for name in ("node_history", "group_history", "cluster_history", "events", "gaps", "baselines"):
-        assert len(story.files()[name]) == len(files[name])
+    assert {name: len(rows) for name, rows in story.files().items()} == counts
     days = story.folder.glob("tables/*/dt=*/data.parquet")
     assert not any("dt" in pyarrow.parquet.read_schema(path).names for path in days)

@@ -92,12 +92,12 @@ class Question:
             self.since, self.until, self.horizon = map(timestamp, (since, until, horizon))
             self.start = timestamp(max(since, began or since))
             """As `since`, but no earlier than history."""
-            self.end = timestamp(min(until, horizon) if window.has_history else since)
+            self.end = timestamp(min(until, horizon) if window.has_history or began is None else since)
             """As `until`, but no later than history."""
             later = "".join(f" OR {PARTITION} = {text(day)}" for day in later_days)
             self.days = f"({PARTITION} BETWEEN {text(since.date())} AND {text(until.date())}{later})"
         else:
-            self.since = self.start = "(SELECT min(known_from) FROM baselines)"
+            self.since = self.start = f"(SELECT coalesce(min(known_from), {LAST}) FROM baselines)"
             self.end = self.horizon = "(SELECT max(as_of) FROM scopes)"
             self.until, self.days = LAST, "true"
 
