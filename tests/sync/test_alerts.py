@@ -253,6 +253,31 @@ def test_an_account_that_cannot_be_entered_is_one_alert_that_reaches_all_its_own
     assert {event.data.alert_id for event in alerts(harness)} == {event.data.alert_id for event in events}
 
 
+def test_a_role_that_comes_late_is_one_alert_and_leaves_no_trace_of_closed_regions(harness_for, world):
+    world.add_cluster("aws", "train", 1, account=ACCOUNTS[1], region="eu-west-3", kind="eks")
+    harness = harness_for("aws", interval="10m")
+    harness.configure({"accounts": ACCOUNTS[1:2], "role": "reader", "regions": "all"})
+    harness.server.closed_regions = {"ap-southeast-3": "disabled", "me-south-1": "disabled"}
+    harness.server.identities.untrusting = {ACCOUNTS[1]}
+    assert {result.outcome for result in harness.sync_all()} == {"failed"}
+    assert {each.call for each in harness.fleet.check() if each.fatal} == {"AssumeRole"}
+    [raised] = alerts(harness, minutes=30)
+
+    harness.server.identities.untrusting = set()
+    [ended] = (event for event in harness.events() if event.data.alert_id)
+    assert ended.data.alert_id == raised.data.alert_id
+    assert ended.data.summary == f"Reads of aws account {ACCOUNTS[1]} no longer fail"
+    status = harness.fleet.status()
+    assert (status.ready_gpus, status.blind_spots, [s for s in status.scopes if s.stale]) == (8, [], [])
+    world.now += timedelta(minutes=1)
+    report = harness.fleet.report("gpu-hours")
+    assert report[0]["coverage"] is not None and "me-south-1" not in str(report.notes)
+
+    harness.server.closed_regions = {}
+    harness.events(minutes=60)
+    assert len(harness.fleet.status().scopes) == len(status.scopes) + 2
+
+
 @pytest.fixture
 def two_regions(harness_for, world):
     """The second region has an open incident."""

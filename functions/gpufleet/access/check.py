@@ -1,6 +1,7 @@
 """Tries every call that a sync makes, and commits nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
@@ -10,7 +11,8 @@ from gpufleet.adapter.discovery import PartlyDiscovered
 from gpufleet.adapter.source import Source
 from gpufleet.clouds import cloud_named
 from gpufleet.errors import BusError, StoreError
-from gpufleet.model.head import Head, Reads
+from gpufleet.model.head import BlindSpot, Head, Reads
+from gpufleet.model.observation import Observation
 from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import PackedCluster
 from gpufleet.store.chain import ChainReader
@@ -25,6 +27,7 @@ from gpufleet.sync.collect import Collector
 from gpufleet.sync.describe import Describer
 from gpufleet.sync.discover import Target
 from gpufleet.sync.engine import Engine
+from gpufleet.sync.observe import blind_spots
 
 _PROBE_KEY = f"{DISCOVERY}check.json"
 
@@ -101,22 +104,23 @@ def _check_source(engine: Engine, read: list[PackedCluster], source: Source) -> 
         scopes = error.scopes if isinstance(error, PartlyDiscovered) else []
         failures = [_Failure(source.label, as_cloud_error(error))]
     failures += [_Failure(source.label, caller.failures[name]) for name in list(caller.warnings)]
-    for tried, errors in run_each(partial(_try_scope, engine, read, source), scopes):
+    unseen: list[Finding] = []
+    for tried, errors, others in run_each(partial(_try_scope, engine, read, source), scopes):
         answered |= tried.answered
         failures += errors
+        unseen += others
     declared = {call.name: call for call in cloud.operations_of(source)}
-    return list(_findings(source.label, declared, answered | caller.answered, failures))
+    return [*_findings(source.label, declared, answered | caller.answered, failures), *unseen]
 
 
 def _try_scope(
     engine: Engine, read: list[PackedCluster], source: Source, scope: Scope
-) -> tuple[Caller, list[_Failure]]:
-    cloud = cloud_named(scope.cloud)
-    caller = Caller(engine.settings.deadline.total_seconds(), cloud.concurrency, str(scope))
+) -> tuple[Caller, list[_Failure], list[Finding]]:
+    """The last are the blind spots that no failed call accounts for."""
+    cloud, last = cloud_named(scope.cloud), _last_reads(engine, scope)
+    caller = Caller(engine.settings.deadline.total_seconds(), cloud.concurrency, str(scope), engine.now())
     open_reader = engine.reader_of(Target(scope, (source,)), caller)
-    found = Collector(open_reader, [source], caller, engine.settings, _last_reads(engine, scope)).collect(
-        dict
-    )[1]
+    found = Collector(open_reader, [source], caller, engine.settings, last).collect(dict)[1]
     read.extend(found.read.values())
     if cloud.node_operation:
         samples = (
@@ -128,17 +132,34 @@ def _try_scope(
     errors = [found.error] if found.error else [unread.error for unread in found.unread.values()]
     if found.error:  # It names only the first of the listings that were refused.
         errors += [error for error in caller.failures.values() if isinstance(error, Denied)]
-    errors += [caller.failures[each.operation] for each in found.blind_spots]
+    of_calls, others = _blind_spots(engine, scope, found, caller, last)
+    errors += [caller.failures[each.operation] for each in of_calls]
     optional = {call.name for call in cloud.operations if call.supplies}
     refused = {*caller.warnings, *(caller.failures.keys() - caller.answered)} & optional
     unseen = {each.name: each.blind_spot for each in cloud.operations} | {
-        b.operation: b.what for b in found.blind_spots
+        name: "; ".join(each.what for each in of_calls if each.operation == name)
+        for name in {each.operation for each in of_calls}
     }
     errors += [caller.failures[name] for name in sorted(refused)]
     failures = [_Failure(str(scope), error, unseen.get(error.operation or "")) for error in errors]
-    return caller, failures + [
-        _Failure(str(scope), e, fails_sync=True) for e in found.failed_listings.values()
-    ]
+    failures += (_Failure(str(scope), error, fails_sync=True) for error in found.failed_listings.values())
+    finding = partial(Finding, str(scope), result="failed", required=False, cause="lacking")
+    return caller, failures, [finding(each.operation, fix=each.fix, blind_spot=each.what) for each in others]
+
+
+def _blind_spots(
+    engine: Engine, scope: Scope, found: Observation, caller: Caller, last: Reads
+) -> tuple[list[BlindSpot], list[BlindSpot]]:
+    """Those that a failed call leaves, and the others."""
+    spots: list[BlindSpot] = []
+    with suppress(StoreError):  # The store's own findings report this.
+        spots += () if found.error else blind_spots(engine.ledger, engine.settings, scope, found, caller)
+    foreign = {each.blind_spot for each in found.foreign_clusters}
+    of_calls = [each for each in spots if each.operation in caller.failures and each not in foreign]
+    # Some show only beside the store's records, so the last sync's stand unless this read has settled them.
+    tried, judged = {*caller.answered, *caller.failures}, {*spots, *foreign}
+    spots += (each for each in last.blind_spots if each.operation not in tried and each not in judged)
+    return of_calls, [each for each in spots if each not in of_calls]
 
 
 def _last_reads(engine: Engine, scope: Scope) -> Reads:

@@ -77,7 +77,7 @@ class Dispatcher:
             head = self._fleet.ledger.head(target.scope).head
         except StoreError:
             return float("inf")
-        if head.retired:
+        if head.is_over:
             return 0
         if head.time is None:
             return float("inf")

@@ -101,7 +101,7 @@ def views_of(head: Head, snapshot: Snapshot, now: datetime) -> list[ClusterView]
 def stale_heads(ledger: Ledger, now: datetime, wanted: Filter) -> list[Head]:
     """Those of the scopes in which an answer may be out of date, or may lack something."""
     heads = (head for head in ledger.sound_heads(Damage()) if wanted.allows_scope(head.where))
-    return [head for head in heads if not head.retired and head.reads.has_stale(now)]
+    return [head for head in heads if not head.is_over and head.reads.has_stale(now)]
 
 
 def list_clusters(views: Iterable[ClusterView], wanted: Filter) -> list[ClusterRow]:

@@ -75,7 +75,7 @@ def read_gauges(
 ) -> Gauges:
     """`waiting` counts a scope's undelivered events, by subscription."""
     gauges = Gauges()
-    scopes = [each for each in read_scopes(ledger, Filter.of({}), damage) if not each[0].retired]
+    scopes = [each for each in read_scopes(ledger, Filter.of({}), damage) if not each[0].is_over]
     backlogs = dict(damage.each(lambda head: (head.scope, waiting(head)), [head for head, _ in scopes]))
     for head, snapshot in scopes:
         if head.scope not in damage.found:

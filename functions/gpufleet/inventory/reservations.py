@@ -86,7 +86,7 @@ def unread_scopes(ledger: Ledger, wanted: Filter) -> dict[str, list[str]]:
     """For each reason why reservations may be missing from an answer, the scopes where it holds."""
     scopes = defaultdict(list)
     for head in ledger.sound_heads(Damage()):
-        if wanted.allows_scope(head.where) and not head.retired:
+        if wanted.allows_scope(head.where) and not head.is_over:
             reads = head.reads.reservation_reads.values()
             errors = [head.reads.listing.error] if head.reads.listing.error else [s.error for s in reads]
             for reason in dict.fromkeys(filter(None, errors or ["the last sync did not ask for them."])):

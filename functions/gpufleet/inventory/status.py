@@ -137,7 +137,7 @@ def read_status(ledger: Ledger, config: Config, now: datetime, wanted: Filter, k
     read = [
         (head, snapshot)
         for head, snapshot in read_scopes(ledger, wanted, damage)
-        if not head.retired and wanted.allows_scope(head.where)
+        if not head.is_over and wanted.allows_scope(head.where)
     ]
     shown: list[tuple[Head, ClusterView]] = []
     short: list[Short] = []

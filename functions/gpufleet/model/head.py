@@ -251,6 +251,8 @@ class Head:
     time: Time | None = None
     """When that sync began."""
     retired: bool = False
+    left_out: bool = False
+    """Discovery no longer finds the scope, and it never held anything. Its next sync, if any, undoes this."""
     chain: Chain = field(default_factory=Chain)
     reads: Reads = field(default_factory=Reads)
     health: Health = field(default_factory=Health)
@@ -269,6 +271,11 @@ class Head:
     @property
     def where(self) -> Scope:
         return Scope.parse(self.scope)
+
+    @property
+    def is_over(self) -> bool:
+        """No sync of it is expected, so it is not stale."""
+        return self.retired or self.left_out
 
     @property
     def trusted_time(self) -> datetime | None:

@@ -1,7 +1,7 @@
 """The few kinds that every failed call to another service is sorted into."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -120,3 +120,9 @@ def _safe_detail(error: Exception) -> str:
     if isinstance(error, AttributeError) and error.name:
         return f" ({type(error.obj).__name__} has no {shown(error.name)})"
     return f" ({shown(str(error.args[0]))})" if isinstance(error, KeyError) and error.args else ""
+
+
+def is_lockout(error: CloudError, sign_in_operations: Container[str | None]) -> bool:
+    """Whether the account could not be entered at all, whichever call was being made."""
+    is_refused = isinstance(error, Denied) and error.operation in sign_in_operations
+    return is_refused or isinstance(error, BadCredentials)

@@ -25,7 +25,15 @@ from gpufleet.model.observation import ForeignCluster, Observation, Unread
 from gpufleet.model.reservations import Reserved
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, nodes_by_id, packed
 from gpufleet.reconcile.identity import keep_first_ids
-from gpufleet.support.failures import CloudError, Denied, Gone, Malformed, SwitchedOff, as_cloud_error
+from gpufleet.support.failures import (
+    CloudError,
+    Denied,
+    Gone,
+    Malformed,
+    SwitchedOff,
+    as_cloud_error,
+    is_lockout,
+)
 from gpufleet.support.threads import start_each
 from gpufleet.sync.machines import read_machines
 from gpufleet.sync.reservations import read_reservations
@@ -125,6 +133,10 @@ class Collector:
 
         vanished = [id for id, unread in self._unread.items() if isinstance(unread.error, Gone)]
         self._finish(self._list_again({id: self._unread.pop(id).name for id in vanished}, previous))
+        # A listing that needs no call, as for a product that the region lacks, must not hide a lockout.
+        for each in () if self._read else failures:
+            if is_lockout(each.error, self._cloud.traits.sign_in_operations):
+                return Observation(error=each.error)
         answered = {*self._cloud.kinds, *self._cloud.machine_kinds} - self._unwanted
         failures = [each for each in failures if not answered.isdisjoint(each.kinds)]
         if failures and not (answered := answered.difference(*(each.kinds for each in failures))):

@@ -111,9 +111,9 @@ def discover(
     # Guard: an edited source remembers its scopes.
     earlier = _before_edits(ledger, source, configured) if is_new else {}
     last_known = _targets([known] if known else earlier.values(), source, is_guess=known is None)
-    partly = None
+    partly, is_guessed = None, False
     try:
-        scopes = _scopes(sessions, source)
+        scopes, is_guessed = _scopes(sessions, source)
     except PartlyDiscovered as error:
         # A scope that is missing may be in a place that refused, so it stays, and its own sync tells.
         kept = (each.scope for each in last_known if not each.dropped)
@@ -140,7 +140,7 @@ def discover(
         include=source.include,
         exclude=source.exclude,
         replaces=tuple(earlier) if is_new else known and known.replaces,
-        is_partial=partly is not None,
+        is_partial=is_guessed or partly is not None,
     )
     if source.discovers or not known or found != known.model_copy(update={"time": now}):
         ledger.objects.put(key, found.model_dump_json().encode())
@@ -171,12 +171,15 @@ def merge(targets: list[Target]) -> list[Target]:
     return list(merged.values())
 
 
-def _scopes(sessions: Sessions, source: Source) -> set[str]:
+def _scopes(sessions: Sessions, source: Source) -> tuple[set[str], bool]:
+    """The scopes, and whether some are a guess because their account could not be entered."""
     caller = Caller(remaining() * _SHARE_FOR_THE_CLOUD, label=source.label)
     try:
-        return set(map(str, caller.result(caller.start(lambda: sessions.of(source).scopes(caller)))))
+        scopes = caller.result(caller.start(lambda: sessions.of(source).scopes(caller)))
     except Exception as error:
         raise as_cloud_error(error) from None
+    signing_in = cloud_named(source.cloud).traits.sign_in_operations
+    return set(map(str, scopes)), not caller.failures.keys().isdisjoint(signing_in)
 
 
 def _load(ledger: Ledger, key: str) -> Discovery | None:
@@ -211,7 +214,7 @@ def _dropped_since(
         return lost.intersection(before.dropped)
     # Only the globs were edited. They match names too, so only the old ones can show what they leave out.
     with suppress(CloudError):
-        return lost - _scopes(sessions, unedited)
+        return lost - _scopes(sessions, unedited)[0]
     return lost.intersection(before.dropped)
 
 

@@ -132,6 +132,7 @@ class Engine:
             return True  # Its sync will report this.
         if (
             head.reads.ever_held_clusters
+            or head.left_out
             or head.unpublished(self.settings.bus)
             or head.reads.errors
             or head.reads.listing.read_at is None
@@ -189,7 +190,8 @@ class Engine:
         were last synced before writers were noted.
         """
         ours, labels = {self.writer, *[None] * bool(cloud)}, {failure.scope for failure in failures}
-        unsure = [source for source in self.settings.sources if source.label in labels]
+        sources = self.settings.sources
+        unsure = [source for source in sources if source.label in labels]
         synced = labels | {str(target.scope) for target in targets}
 
         def may_be_synced(scope: Scope) -> bool:
@@ -203,16 +205,21 @@ class Engine:
 
         def work(start: HeadAt) -> tuple[HeadAt, SyncResult]:
             head = start.head
-            if not (head.writer in ours and is_unfinished(self.ledger, head)):
+            if not (head.writer in ours and is_unfinished(self.ledger, sources, head)):
                 return start, SyncResult(head.scope, "skipped")
-            at, result = self._commit(start, abandonment(self.ledger, self._run(head), head))
+            at, result = self._commit(start, abandonment(self.ledger, sources, self._run(head), head))
             if result.outcome == "synced":
                 withdraw_loans(self.ledger, head)
             note = "it has left the config, so its alerts were ended. `gpufleet retire` ends its records."
-            return at, SyncResult(head.scope, "skipped", packed_events=result.packed_events, warnings=(note,))
+            notes = () if at.head.left_out else (note,)
+            return at, SyncResult(head.scope, "skipped", packed_events=result.packed_events, warnings=notes)
 
         with deadline(self.settings.deadline.total_seconds() * _EARLY_PUBLISHING_SHARE):
-            scopes = abandoned_scopes(self.ledger, ours, may_be_synced, has_backlog) if self.writer else []
+            scopes = (
+                abandoned_scopes(self.ledger, sources, ours, may_be_synced, has_backlog)
+                if self.writer
+                else []
+            )
         return run_each(lambda scope: self._reported(scope, work), scopes)
 
     def reader_of(self, target: Target, caller: Caller) -> Callable[[], Reader]:
@@ -240,6 +247,7 @@ class Engine:
         # A sync that began after the request has answered it, even if it could not read everything.
         if requested_at and head.time and requested_at < head.time <= self.now() and not news:
             return start, SyncResult(head.scope, "skipped")
+        head = replace(head, left_out=False)
         head = with_stack_settings(head, self.settings, target.sources, role, self.writer)
         head = with_clock_corrected(head, self.now(), self.settings.interval, evidence)
         known, first = None, SyncResult(head.scope, "synced")

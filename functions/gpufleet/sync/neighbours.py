@@ -14,7 +14,7 @@ from gpufleet.model.observation import ForeignCluster, Lockout, Move, Run
 from gpufleet.model.scope import Scope
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
-from gpufleet.support.failures import BadCredentials, CloudError, Denied
+from gpufleet.support.failures import CloudError, is_lockout
 from gpufleet.support.threads import run_each
 from gpufleet.support.values import counted, distinct
 from gpufleet.sync.discover import leads_to
@@ -70,10 +70,10 @@ class OtherScopes:
 
 
 def unread_foreign_clusters(
-    ledger: Ledger, run: Run, sources: Sequence[Source], clusters: Sequence[ForeignCluster]
+    ledger: Ledger, scope: Scope, now: datetime, sources: Sequence[Source], clusters: Sequence[ForeignCluster]
 ) -> list[BlindSpot]:
     """A blind spot for each cluster that machines were left to, and that nothing reads."""
-    cloud = cloud_named(run.scope.cloud)
+    cloud = cloud_named(scope.cloud)
 
     def is_configured(cluster: ForeignCluster) -> bool:
         """Its scope may be having its first sync just now, and reports its own failures."""
@@ -85,9 +85,9 @@ def unread_foreign_clusters(
         return False
 
     doubtful = [cluster for cluster in clusters if not is_configured(cluster)]
-    scopes = [scope for scope in ledger.scopes() if scope.cloud == cloud.name] if doubtful else []
-    reads = [head.reads for head in ledger.heads_of(scopes, Damage()) if not head.retired]
-    fresh = {id for each in reads for id in each.clusters if not each.is_stale(run.time, id)}
+    scopes = [each for each in ledger.scopes() if each.cloud == cloud.name] if doubtful else []
+    reads = [head.reads for head in ledger.heads_of(scopes, Damage()) if not head.is_over]
+    fresh = {id for each in reads for id in each.clusters if not each.is_stale(now, id)}
     return [cluster.blind_spot for cluster in doubtful if cluster.cluster_id not in fresh]
 
 
@@ -96,13 +96,12 @@ def account_lockout(ledger: Ledger, run: Run, head: Head, error: CloudError) -> 
 
     The scope that has failed longest speaks for all, so they agree without a lock.
     """
-    is_refused = isinstance(error, Denied) and error.operation in run.traits.sign_in_operations
     is_due = head.reads.listing.is_overdue(run.time, run.interval) and not _has_alerted(head)
-    if not (is_due and (is_refused or isinstance(error, BadCredentials))):
+    if not (is_due and is_lockout(error, run.traits.sign_in_operations)):
         return None
     damage, account = Damage(), (run.scope.cloud, run.scope.account)  # Each scope reports its own damage.
     scopes = [each for each in ledger.scopes() if (each.cloud, each.account) == account and each != run.scope]
-    others = [other for other in ledger.heads_of(scopes, damage) if not other.retired]
+    others = [other for other in ledger.heads_of(scopes, damage) if not other.is_over]
 
     def comes_first(other: Head) -> bool:
         theirs, ours = other.reads.listing, head.reads.listing

@@ -8,8 +8,9 @@ from gpufleet.adapter.caller import Caller
 from gpufleet.adapter.interface import Reader
 from gpufleet.clouds import cloud_named
 from gpufleet.config import Config
-from gpufleet.model.head import Head
+from gpufleet.model.head import BlindSpot, Head
 from gpufleet.model.observation import Observation, Run
+from gpufleet.model.scope import Scope
 from gpufleet.model.snapshot import Snapshot
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.loans import read_loans
@@ -57,15 +58,23 @@ def observe(
     if cloud.node_operation and found.read:
         describer = Describer(open_reader, cloud.node_operation, caller, settings)
         found = describer.filled_in(found, previous, head.reads, run.time)
-    warnings = caller.warnings.copy()
-    unseen = [
-        blind_spot(each.blind_spot, caller.failures[each.name])
-        for each in cloud.operations
-        if each.blind_spot and warnings.pop(each.name, None)
-    ]
-    unseen += unread_foreign_clusters(ledger, run, settings.sources, found.foreign_clusters)
+    unseen = {each.name for each in cloud.operations if each.blind_spot}
+    warnings = [text for name, text in caller.warnings.copy().items() if name not in unseen]
     return previous, replace(
         found,
-        warnings=(*sorted(warnings.values()), *others.warnings),
-        blind_spots=(*found.blind_spots, *unseen),
+        warnings=(*sorted(warnings), *others.warnings),
+        blind_spots=blind_spots(ledger, settings, run.scope, found, caller),
     )
+
+
+def blind_spots(
+    ledger: Ledger, settings: Config, scope: Scope, found: Observation, caller: Caller
+) -> tuple[BlindSpot, ...]:
+    """All that one read of a scope has shown."""
+    of_calls = (
+        blind_spot(each.blind_spot, caller.failures[each.name])
+        for each in cloud_named(scope.cloud).operations
+        if each.blind_spot and each.name in caller.warnings
+    )
+    of_others = unread_foreign_clusters(ledger, scope, caller.now, settings.sources, found.foreign_clusters)
+    return (*found.blind_spots, *of_calls, *of_others)

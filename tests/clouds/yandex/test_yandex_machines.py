@@ -257,7 +257,9 @@ def test_members_of_a_gpu_cluster_that_nothing_reads_are_a_blind_spot(spread, ca
     [spot] = spread.fleet.status().blind_spots
     assert (result.ok, len(result.warnings), groups(spread)) == (True, 1, [])
     assert "4 GPU machines" in spot.what and (OTHER in spot.fix) == can_get
+    assert spot.what in [each.blind_spot for each in spread.fleet.check() if not each.fatal]
     spread.configure({"folders": [HOME, OTHER]})
+    assert (spot.what in [each.blind_spot for each in spread.fleet.check()]) != can_get
     spread.events()
     spread.events()
     assert (spread.fleet.status().blind_spots, len(spread.fleet.nodes())) == ([], 4)

@@ -32,7 +32,7 @@ def notes_on(report: str, rows: Rows, q: Question, ask: Ask, heads: Sequence[Hea
     yield from _unknown_labels(rows, q, ask)
     yield from _uncounted(rows)
     yield from _unmatched_rates(rows, q, ask)
-    for head in (head for head in heads if not head.retired and q.wanted.allows_scope(head.where)):
+    for head in (head for head in heads if not head.is_over and q.wanted.allows_scope(head.where)):
         yield from (f"{head.scope} has a {spot}" for spot in head.reads.blind_spots)
         reads = [head.reads.listing, *head.reads.reservation_reads.values()]
         if is_of_capacity and any(status.error and not status.read_at for status in reads):

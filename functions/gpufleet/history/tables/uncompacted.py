@@ -253,7 +253,7 @@ def _head_rows(head: Head, horizon: datetime) -> _FiledRows:
     lasting = (id for id, each in head.known_reservations.items() if each.state != "ended")
     reserved = [(id, status) for id in lasting if (status := head.status_of(id))]
     for cluster_id, status in (
-        [] if head.retired else [(None, head.reads.listing), *head.reads.clusters.items(), *reserved]
+        [] if head.is_over else [(None, head.reads.listing), *head.reads.clusters.items(), *reserved]
     ):
         # Until the next read comes, the last is sure to hold for only one interval.
         if (

@@ -70,7 +70,7 @@ def _on_listing(
     if lockout:
         if lockout.is_spoken_for:
             return
-        name = f"{context.run.scope.cloud} account {context.run.scope.account}, in any region"
+        name = f"{_account(context)}, in any region"
         data |= {"clusters": lockout.clusters, "owners": lockout.owners}
     yield raised(context, "sync.stale", f"Cannot read {name}: {status.error}", None, "critical", **data)
 
@@ -92,7 +92,13 @@ def _on_clusters(context: Context, clusters: Mapping[str, ReadStatus]) -> Step:
     return raised(context, "sync.stale", summary, None, "critical", clusters, **data)
 
 
+def _account(context: Context) -> str:
+    return f"{context.run.scope.cloud} account {context.run.scope.account}"
+
+
 def _name_of(context: Context, alert: OpenAlert) -> str:
+    if alert.summary.startswith(f"Cannot read {_account(context)}"):
+        return _account(context)
     if alert.covers:
         return f"{_listed(alert.clusters, len(alert.covers))} in {context.run.scope}"
     is_cluster = not alert.subject.startswith(str(context.run.scope))
