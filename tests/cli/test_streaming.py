@@ -4,10 +4,13 @@ import json
 import signal
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
 from gpufleet.delivery.filter import EventFilter
+from gpufleet.model.scope import Scope
+from gpufleet.store.layout import head_key
 from tests.faults.commands import finished, started, wait_until
 
 FOLDERS = ["b1gsimulated00000001", "b1gsimulated00000002"]
@@ -93,3 +96,23 @@ def test_ctrl_c_ends_a_query_quietly_and_leaves_no_files(harness_for, tmp_path, 
         process.send_signal(signal.SIGINT)
         done = finished(process)
     assert (done.returncode, done.stderr, list(scratch.iterdir())) == (130, "", [])
+
+
+def test_follow_names_a_damaged_scope_once_and_goes_on(gpufleet, harness_for, world, tmp_path, monkeypatch):
+    sound, damaged = (world.add_cluster("yandex", f"in-{each}", 1, account=each) for each in FOLDERS)
+    harness = harness_for("yandex")
+    harness.configure({"folders": FOLDERS})
+    harness.events(minutes=0)
+    head = tmp_path / ".gpufleet" / head_key(Scope("yandex", damaged.account, None))
+    whole = head.read_bytes()
+    head.write_bytes(b"{")
+
+    def fail_a_node():
+        world.fail(sound.nodes[0])
+        harness.sync_all(minutes=1)
+
+    steps = [fail_a_node, lambda: head.write_bytes(whole), lambda: signal.raise_signal(signal.SIGINT)]
+    monkeypatch.setattr("gpufleet.cli.events.time", SimpleNamespace(sleep=lambda _: steps.pop(0)()))
+    ran = gpufleet("events", "--follow", "-o", "csv", "--columns", "event")
+    assert (ran.code, ran.out.split()) == (130, ["event", "node.failed", "cluster.incident"])
+    assert ran.err.count(f"yandex/{damaged.account} is not being followed") == 1

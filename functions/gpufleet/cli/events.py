@@ -3,18 +3,20 @@
 import sys
 import time
 from collections.abc import Iterable
+from itertools import count
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gpufleet.cli import options
 from gpufleet.cli.output import Format, as_json, asked_columns, asked_layout, peek, print_rows, say
-from gpufleet.errors import UsageError
+from gpufleet.errors import PartialAnswerError, UsageError
 
 if TYPE_CHECKING:
     from gpufleet.delivery.filter import EventFilter
     from gpufleet.filters import FilterArguments
     from gpufleet.fleet import Fleet
+    from gpufleet.inventory.event_log import EventLog
     from gpufleet_schemas import Event
 
 commands = typer.Typer()
@@ -74,24 +76,38 @@ def events(
         print_events([fleet.send_test_event(matching, subscription)], output)
         return
     log = fleet.event_log(since, until, **filters)
-    if follow and since is None:
-        log.skip()
+    if follow:
+        if since is None:
+            log.skip(fleet.now())
+        _follow(log, matching, output, f"{fleet.config.store}{', which has never been synced' * is_early}")
     with options.streamed(log.stream(matching)) as stream:
         first, found = peek(stream)
         print_events(found, output)
-    if follow and output is Format.table:
-        say(f"Waiting for events in {fleet.config.store}{', which has never been synced' * is_early}...")
-    elif first is None and output is Format.table:
+    if first is None and output is Format.table:
         given = {**filters, "event": event, "min_severity": min_severity, "subscription": subscription}
         window = options.window_in_words(fleet, since, until)
         say(options.none_found("events", given, window) + options.doubt_about(fleet, filters))
-    has_header = first is not None or output is Format.csv
-    while follow:
+
+
+def _follow(log: "EventLog", matching: "EventFilter", output: Format, store: str) -> None:
+    """It ends only by Ctrl-C or a store that fails. Damage is named once, and the other scopes go on."""
+    has_header, told = False, dict[str, str]()
+    for round in count():
+        try:
+            with options.streamed(log.stream(matching)) as stream:
+                first, found = peek(stream)
+                needs_header, has_header = not has_header, has_header or bool(first) or output is Format.csv
+                print_events(found, output, header=needs_header)
+            damaged = {}
+        except PartialAnswerError as error:
+            damaged = error.damaged
+        for scope, problem in sorted(damaged.items() - told.items()):
+            say(f"error: {scope} is not being followed: {problem}")
+        told = damaged
+        if round == 0 and output is Format.table:
+            say(f"Waiting for events in {store}...")
         sys.stdout.flush()
         time.sleep(_POLL_SECONDS)
-        first, found = peek(log.stream(matching))
-        print_events(found, output, header=not has_header)
-        has_header |= first is not None
 
 
 def print_events(events: Iterable["Event"], output: Format, header: bool = True) -> None:

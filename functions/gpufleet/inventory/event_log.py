@@ -30,6 +30,8 @@ class EventLog:
     def __init__(self, ledger: Ledger, wanted: Filter, since: datetime, until: datetime | None) -> None:
         self._ledger, self._wanted, self._since, self._until = ledger, wanted, since, until
         self._read_through: dict[str, int] = {}
+        self._skipped_until: dict[str, datetime] = {}
+        """For the scopes whose heads were too damaged to say how much there was to skip."""
 
     def read(self, matching: EventFilter | None = None) -> list[Event]:
         found: list[Event] = []
@@ -39,10 +41,12 @@ class EventLog:
             raise PartialAnswerError(error.damaged, found) from None
         return found
 
-    def skip(self) -> None:
+    def skip(self, now: datetime) -> None:
         """Count all that is committed as read. A sync under way is not lost, as it would be by its time."""
-        heads = self._ledger.sound_heads(Damage(), self._wanted.allows_cloud)
+        damage = Damage()
+        heads = self._ledger.sound_heads(damage, self._wanted.allows_cloud)
         self._read_through |= {head.scope: head.chain.sequence for head in heads}
+        self._skipped_until |= dict.fromkeys(damage.found, now)
 
     def stream(self, matching: EventFilter | None = None) -> Generator[Event, None, None]:
         """One event is in memory at a time. They count as read only once the last has been taken.
@@ -74,6 +78,7 @@ class EventLog:
         the window count here too.
         """
         after, wanted = self._read_through.get(head.scope, 0), self._wanted
+        since = self._skipped_until.get(head.scope, self._since)
         clusters: Mapping[str, Cluster] = {}
         telling = ("cluster.",) * wanted.looks_at_clusters + ("node.removed",) * bool(wanted.nodes)
         if telling and after != head.chain.sequence:
@@ -81,7 +86,7 @@ class EventLog:
             clusters = {id: held.cluster.record() for id, held in snapshot.items()}
             context.node_names.update((id, node.name) for id, node in nodes_by_id(snapshot).items())
         chain = ChainReader(self._ledger, head, skims=True)
-        for change_set in chain.newest_first(after=after, since=self._since):
+        for change_set in chain.newest_first(after=after, since=since):
             lines = change_set.events if telling else ()
             told = (line for line in lines if PackedEvent.of(line).name.startswith(telling))
             records, earlier = {}, {}
@@ -91,7 +96,7 @@ class EventLog:
                 elif isinstance(record, Cluster) and event.name in RECORD_EVENTS:
                     records[record.id], earlier[record.id] = record, _before(record, event.data.changes)
             time = change_set.header.time
-            if self._since <= time and (self._until is None or time < self._until):
+            if since <= time and (self._until is None or time < self._until):
                 spool.add(change_set)
                 context.clusters[change_set.key] = {**clusters, **records} if records else clusters
             clusters = {**clusters, **earlier} if earlier else clusters
