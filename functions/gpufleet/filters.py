@@ -72,7 +72,7 @@ class Filter:
         given: dict[str, Any] = dict(arguments)
 
         def patterns(name: str) -> Patterns:
-            return Patterns.of(name, choices(given.get(name)))
+            return Patterns.typed(name, choices(given.get(name)))
 
         return cls(
             clouds=_among("cloud", arguments.get("cloud"), cloud_names()),

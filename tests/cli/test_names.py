@@ -33,6 +33,7 @@ def test_each_filter_chooses_the_same_in_listings_status_alerts_and_events(gpufl
         ({"cloud": "g*", "group": "work?rs"}, "tune"),
         ({"node": f"hyperpod-{lost.instance_id}"}, "train"),
         ({"node": "tune-workers-[0]"}, "tune"),
+        ({"node": "tune-workers-0.c.project.internal"}, "tune"),
         ({"gpu_model": "h1*"}, "train"),
         ({"label": {"tier": "gold"}}, "train"),
         ({"label": {"TIER": "s*"}}, "tune"),
@@ -56,7 +57,11 @@ def test_each_filter_chooses_the_same_in_listings_status_alerts_and_events(gpufl
         ("tune-workers-0.c.project.internal", fleet.nodes(node="tune-workers-0")[0].instance_id),
     ]:
         assert {row["instance_id"] for row in fleet.find(name)} == {instance}, name
-    assert fleet.find(f"{short}.elsewhere.internal") == []
+    assert fleet.find(f"{short}.elsewhere.internal") == fleet.nodes(node=f"{short}.elsewhere.internal") == []
+    full = ("--node", "tune-workers-0.c.project.internal")
+    assert len(gpufleet("report", "sla", *full, "-o", "json").json) == 1
+    assert gpufleet("silence", "--for", "1h", "--reason", "known", *full).code == 0
+    assert [alert.clusters for alert in fleet.alerts() if alert.silenced] == [("tune",)]
 
 
 def test_an_event_has_the_labels_that_its_cluster_had_then(harness_for, world):

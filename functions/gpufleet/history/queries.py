@@ -1,7 +1,6 @@
 """Questions about the past. Answers include the latest sync, and need only read access to the store."""
 
-import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -14,13 +13,14 @@ from gpufleet.filters import Filter
 from gpufleet.history.lens import through_lens
 from gpufleet.history.reports import REPORTS, report_name, views
 from gpufleet.history.reports.answer import Report, answer, parse_share, settled_window
-from gpufleet.history.reports.dialect import encodable, node_names
+from gpufleet.history.reports.dialect import encodable, matching, node_names
 from gpufleet.history.reports.question import Question, Window, parse_dimensions
 from gpufleet.history.tables import timestamp
 from gpufleet.history.tables.manifest import Manifest, TablesDamageError, load_manifest
 from gpufleet.history.tables.uncompacted import horizon_of
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
+from gpufleet.model.names import Patterns
 from gpufleet.model.snapshot import Contents, PackedCluster, Snapshot
 from gpufleet.reconcile.diff import Difference, compare
 from gpufleet.store.chain import ChainReader
@@ -49,15 +49,13 @@ Rows = list[dict[str, Any]]
 
 _CLOCKS_DIFFER_BY = timedelta(minutes=1)
 _LATEST = datetime.max.replace(tzinfo=UTC) - DEFAULT_WINDOW
-_WITH_DOMAIN = re.compile(r"([A-Za-z][\w-]*)\.[\w.-]+")
-_IS_MATCH = f"lower($1) IN ({', '.join(node_names('id'))})"
-_LIFE = f"""
-    SELECT min(changed_at) AS valid_from, nullif(max(valid_to), {{end}}) AS valid_to, event, cloud,
+_LIFE = """
+    SELECT min(changed_at) AS valid_from, nullif(max(valid_to), {end}) AS valid_to, event, cloud,
         cluster_name, "group", name, state, state_reason, instance_id, hostname, private_ip,
-        arg_min_null(coalesce({{owner}}, cluster_owner), valid_from) AS owner, id,
-        coalesce(bool_or({_IS_MATCH}), false) AS matches
-    FROM (FROM node_history WHERE id IN (SELECT id FROM node_history WHERE {_IS_MATCH})) n ASOF LEFT JOIN (
-        SELECT scope, id AS cluster_id, valid_from, {{owner}} AS cluster_owner FROM cluster_history
+        arg_min_null(coalesce({owner}, cluster_owner), valid_from) AS owner, id,
+        coalesce(bool_or({is_match}), false) AS matches
+    FROM (FROM node_history WHERE id IN (SELECT id FROM node_history WHERE {is_match})) n ASOF LEFT JOIN (
+        SELECT scope, id AS cluster_id, valid_from, {owner} AS cluster_owner FROM cluster_history
     ) c USING (scope, cluster_id, valid_from)
     GROUP BY scope, id, change_set, event, cloud, cluster_name, "group", name, state, state_reason,
         instance_id, hostname, private_ip
@@ -120,14 +118,9 @@ class History:
         if not text.strip():
             raise UsageError("give a node's id, name, instance id, hostname or IP address to find")
         last_day = max(self._horizon.date(), self._state[0].last_day or self._horizon.date())
-        sql = _LIFE.format(end=timestamp(midnight(last_day + DAY)), owner=Question(self.settings).owner)
-        rows = self._rows(sql, [encodable(text.strip())])
-        if not rows and (host := _WITH_DOMAIN.fullmatch(text.strip())):
-            # Some clouds give a hostname without its domain. One with another domain is another machine.
-            rows = self._rows(sql, [host[1]])
-            found = {row["id"] for row in rows if row["matches"] and "." not in (row["hostname"] or "")}
-            rows = [row for row in rows if row["id"] in found]
-        return self._checked(rows)
+        end, owner = timestamp(midnight(last_day + DAY)), Question(self.settings).owner
+        is_match = matching(Patterns.typed("node", [text]), *node_names("id"))
+        return self._checked(self._rows(_LIFE.format(end=end, owner=owner, is_match=is_match)))
 
     def report(
         self,
@@ -176,8 +169,8 @@ class History:
     def _checked(self, answer: R) -> R:
         return self._damage.checked(answer) if self._refuses_partial else answer
 
-    def _rows(self, sql: str, parameters: Sequence[str] = ()) -> Rows:
-        return list(self._read(lambda reading: reading.rows(sql, parameters)))
+    def _rows(self, sql: str) -> Rows:
+        return list(self._read(lambda reading: reading.rows(sql)))
 
     def _read(self, ask: Callable[["Reading"], Iterable[R]]) -> Iterator[R]:
         """If the tables prove damaged before any row has been given, the change sets alone answer."""

@@ -61,7 +61,7 @@ class KnownNames:
         given["label"] = [label_as_compared(*pair) for pair in (filters.get("label") or {}).items()]
         for name, choice in given.items():
             for value in choices(choice) if name in _WHERE else ():
-                if problem := self._problem(name, value, Patterns.of(name, [value]).allow):
+                if problem := self._problem(name, value, Patterns.typed(name, [value]).allow):
                     yield Unknown(name, problem)
 
     def config_problems(self, config: Config) -> Iterator[tuple[str, str]]:
@@ -91,6 +91,7 @@ class KnownNames:
             seen.add(name)
         if self._damage.found:  # It may be in the damaged scope, which the command itself reports.
             return None
+        seen = {name for name in seen if kind != "node" or not name.endswith(".")}
         what = kind.removesuffix("_name").replace("gpu_model", "GPU model")
         listed = seen if kind != "cluster" else set(self._names("cluster_name"))
         return f"the store has never held the {what} {value!r}{_suggestion(value, seen, listed)}"

@@ -9,6 +9,7 @@ from typing import Self
 from gpufleet_schemas import Incident, Node
 
 _GLOB = re.compile(r"[*?\[…]")
+_WITH_DOMAIN = re.compile(r"([a-z][\w-]*\.)(?:[\w-]+\.)*[a-z]+")
 _CASELESS = ("cloud", "region", "kind", "node", "state", "gpu_model")
 
 
@@ -21,6 +22,13 @@ class Patterns(frozenset[str]):
         if filter in _CASELESS:
             return cls(value.strip().lower() for value in values)
         return cls(map(str.strip, values) if filter == "owner" else values)
+
+    @classmethod
+    def typed(cls, filter: str, values: Iterable[str]) -> Self:
+        """Like `of`, but a full hostname also finds a node whose cloud gives no domain."""
+        own = cls.of(filter, values)
+        hosts = map(_WITH_DOMAIN.fullmatch, own if filter == "node" else ())
+        return cls([*own, *(host[1] for host in hosts if host)])
 
     @cached_property
     def globs(self) -> list[re.Pattern[str]]:
@@ -48,13 +56,21 @@ def label_as_compared(key: str, value: str) -> str:
 
 
 def names_of(node: Node | Incident) -> list[str]:
-    """Each name of a node, in lower case. `history.queries` has the same rule in SQL."""
+    """Each name of a node, in lower case. `history.reports.dialect` has the same rule in SQL.
+
+    One that ends in a dot stands for that host in any domain.
+    """
     own = [node.id, node.alias_id, node.name] if isinstance(node, Node) else [node.node_id]
     names = [*own, node.instance_id, node.hostname, node.private_ip]
+    host = node.hostname
     if node.hostname:  # Slurm prints it without its domain.
         names.append(node.hostname.partition(".")[0])
     if node.instance_id and node.instance_id.startswith("i-"):
         names.append(f"hyperpod-{node.instance_id}")  # Kubernetes' name for a HyperPod node.
         if node.private_ip:  # EC2's default hostname, which may not have been read.
             names.append(f"ip-{node.private_ip.replace('.', '-')}")
+            host = host or names[-1]
+    host = host or (node.name if isinstance(node, Node) else None)
+    if host and "." not in host:
+        names.append(f"{host}.")
     return [name.lower() for name in names if name]

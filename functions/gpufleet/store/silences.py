@@ -38,7 +38,7 @@ class Silence(Model):
     def covers(self, thing: _Names) -> bool:
         def has(key: str, wanted: str) -> bool:
             wanted = label_as_compared(*wanted.split("=", 1)) if key == "label" else wanted
-            return Patterns.of(key, [wanted]).allow(*Patterns.of(key, filter(None, thing.get(key, ()))))
+            return Patterns.typed(key, [wanted]).allow(*Patterns.of(key, filter(None, thing.get(key, ()))))
 
         return all(
             (all if key == "label" else any)(has(key, value) for value in values)
@@ -156,5 +156,5 @@ def _lost_node(incident: Incident, snapshot: Snapshot) -> _Names:
         "group": [incident.group],
         "owner": [incident.owner],
         "gpu_model": [incident.gpu_model],
-        "node": [*names_of(incident), node.name if node else None],
+        "node": [*names_of(incident), *(names_of(node) if node else ())],
     }

@@ -60,7 +60,9 @@ def node_names(id: str) -> list[str]:
     """`model.names.names_of`, of a row with a node's columns."""
     on_ec2 = "CASE WHEN starts_with(instance_id, 'i-') THEN {} END"
     names = [id, "alias_id", "name", "instance_id", "private_ip", "hostname", "split_part(hostname, '.', 1)"]
-    names += map(on_ec2.format, ("'hyperpod-' || instance_id", "'ip-' || replace(private_ip, '.', '-')"))
+    by_address = on_ec2.format("'ip-' || replace(private_ip, '.', '-')")
+    names += on_ec2.format("'hyperpod-' || instance_id"), by_address
+    names.append(f"coalesce(hostname, {by_address}, name) || '.'")
     return [f"lower({name})" for name in names]
 
 
