@@ -246,8 +246,8 @@ class Fleet:
         save_silence(self.ledger.objects, ended, self.now())
         return ended
 
-    def diff(self, before: When, after: When = "now") -> "Rows":
-        return self.history().diff(before, after)
+    def diff(self, before: When, after: When = "now", **filters: Unpack[FilterArguments]) -> "Rows":
+        return self.history().diff(before, after, Filter.of(filters, RECORD_STATES + RESERVATION_STATES))
 
     def find(self, text: str) -> "Rows":
         """A node's life, by any id, hostname or IP that it had."""

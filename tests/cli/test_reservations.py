@@ -115,3 +115,23 @@ def test_its_alert_is_found_by_either_owner_and_silenced_only_for_both(gpufleet,
     for owner, is_silenced in (("vision", False), ("finance", True)):
         fleet.silence("1h", "renewal is under way", owner=owner)
         assert [alert.silenced for alert in fleet.alerts(cluster="train")] == [is_silenced]
+
+
+def test_diff_has_reservations_and_takes_the_filters(gpufleet, harness_for, world):
+    train, tune = (world.add_cluster("aws", name, 2, kind="eks") for name in ("train", "tune"))
+    world.add_reservation("aws", "block", 4, used_by=train)
+    harness = harness_for("aws")
+    harness.events(minutes=0)
+    world.resize(train, 1)
+    world.fail(tune.nodes[0])
+    world.add_reservation("aws", "spare", 1)
+    harness.events(minutes=5)
+
+    def changed(*filters):
+        rows = gpufleet("diff", "8m", *filters, "-o", "json").json
+        return [f"{row['record_type']} {row['change']}" for row in rows]
+
+    assert changed("--kind", "reservation") == ["reservation changed", "reservation added"]
+    assert changed("--cluster", "train") == ["group changed", "node removed", "reservation changed"]
+    assert changed("--state", "failed") == changed("--node", tune.nodes[0].private_ip) == ["node changed"]
+    assert gpufleet("diff", "8m", "--cluster", "trian").code == 2

@@ -42,21 +42,24 @@ _SPARE_IN_REPORTS = {
 }
 
 
-@commands.command(epilog=examples("diff '2027-01-02 03:00' '2027-01-02 03:30'", "diff 1d now -o json"))
+@commands.command(epilog=examples("diff '2027-01-02 03:00' '2027-01-02 03:30'", "diff 1d --cluster train"))
+@with_filters
 def diff(
+    filters: "FilterArguments",
     before: Annotated[str, typer.Argument(metavar="T1", help="A time, or a span ago such as 2h.")],
     after: Annotated[str, typer.Argument(metavar="[T2]")] = "now",
     output: Output = Format.table,
     config: ConfigFile = None,
 ) -> None:
     """Compare the fleet at two times."""
-    fleet = load_store(config)
-    with answer_to(lambda: fleet.diff(before, after)) as rows:
+    fleet = load_store(config, filters)
+    with answer_to(lambda: fleet.diff(before, after, **filters)) as rows:
         nothing = ""
         if output is Format.table:
             rows = [row | {"changes": _in_brief(row["changes"])} for row in rows]
         if output is Format.table and not rows:
-            nothing = f"No difference {window_in_words(fleet, before, after)}.{doubt_about(fleet, {})}"
+            nothing = none_found("difference", filters, window_in_words(fleet, before, after))
+            nothing += doubt_about(fleet, filters)
         brief = ("change", "record_type", "cloud", "cluster_name", "name", "changes")
         print_rows(rows, output, brief=brief, spare=("cloud", "record_type"), nothing=nothing)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gpufleet.config.history import HistorySettings
 from gpufleet.errors import DamageError, PartialAnswerError, UsageError
 from gpufleet.filters import Filter
+from gpufleet.history.diff import diff_rows
 from gpufleet.history.lens import through_lens
 from gpufleet.history.reports import REPORTS, report_name, views
 from gpufleet.history.reports.answer import Report, answer, parse_share, settled_window
@@ -21,8 +22,7 @@ from gpufleet.history.tables.uncompacted import horizon_of
 from gpufleet.model.change_set import FORMAT
 from gpufleet.model.head import Head
 from gpufleet.model.names import Patterns
-from gpufleet.model.snapshot import Contents, PackedCluster, Snapshot
-from gpufleet.reconcile.diff import Difference, compare
+from gpufleet.model.snapshot import Contents, PackedCluster
 from gpufleet.store.chain import ChainReader
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
@@ -37,7 +37,6 @@ from gpufleet.support.times import (
     parse_time,
     parse_window,
 )
-from gpufleet_schemas import Cluster, Group, Node
 
 if TYPE_CHECKING:
     from gpufleet.history.reports.reading import Reading
@@ -107,11 +106,13 @@ class History:
             if (scope := head.scope) not in self._damage.found
         ]
 
-    def diff(self, t1: When, t2: When) -> Rows:
-        """A row for each record that differs between two times."""
-        before, after = map(self._snapshots, parse_window(t1, t2, self._now, self.settings.zone))
-        earlier = {head.scope: snapshot for head, snapshot in before}
-        return self._checked([row for head, new in after for row in _diff_rows(earlier[head.scope], new)])
+    def diff(self, t1: When, t2: When, wanted: Filter | None = None) -> Rows:
+        """A row for each record or reservation that differs between two times, and is wanted at either."""
+        before, after = map(self._contents, parse_window(t1, t2, self._now, self.settings.zone))
+        earlier, wanted = {head.scope: held for head, held in before}, wanted or Filter.of({})
+        return self._checked(
+            [row for head, new in after for row in diff_rows(earlier[head.scope], new, wanted)]
+        )
 
     def find(self, text: str) -> Rows:
         """Each version of each node that ever had this id, name, instance id, hostname or IP."""
@@ -208,9 +209,6 @@ class History:
         with open_reading(self._ledger, manifest, heads, self._horizon, self._damage) as reading:
             yield reading
 
-    def _snapshots(self, moment: datetime) -> list[tuple[Head, Snapshot]]:
-        return [(head, held.snapshot) for head, held in self._contents(moment)]
-
     def _contents(self, moment: datetime) -> list[tuple[Head, Contents]]:
         manifest, heads = self._state
         if manifest.kept_from and moment.date() < manifest.kept_from:
@@ -256,20 +254,3 @@ class History:
         start, end = parse_window(since, until, now, zone)
         # A sync at this very moment counts.
         return start, max(end, self._horizon) + timedelta(milliseconds=1) if until is None else end
-
-
-def _diff_rows(before: Snapshot, after: Snapshot) -> Iterator[dict[str, Any]]:
-    """A row for each record that differs, with `changes` as events have them."""
-    found = compare(before, after)[1]
-    differences: list[Difference[Cluster | Group | Node]] = [*found.clusters, *found.groups, *found.nodes]
-    for difference in differences:
-        record = difference.latest.record()
-        yield {
-            "change": "changed" if difference.changes else "added" if difference.after else "removed",
-            "record_type": record.record_type,
-            "cloud": record.cloud,
-            "cluster_name": record.name if isinstance(record, Cluster) else record.cluster_name,
-            "name": record.name,
-            "id": record.id,
-            "changes": {path: dict(difference.changes[path]) for path in sorted(difference.changes)},
-        }
