@@ -135,3 +135,8 @@ def test_diff_has_reservations_and_takes_the_filters(gpufleet, harness_for, worl
     assert changed("--cluster", "train") == ["group changed", "node removed", "reservation changed"]
     assert changed("--state", "failed") == changed("--node", tune.nodes[0].private_ip) == ["node changed"]
     assert gpufleet("diff", "8m", "--cluster", "trian").code == 2
+
+
+def test_a_silence_of_the_kind_reservation_covers_what_alerts_shows_for_it(gpufleet, site):
+    assert gpufleet("silence", "--for", "1h", "--reason", "renewing", "--kind", "reservation").code == 0
+    assert [alert.silenced for alert in Fleet.load().alerts(kind="reservation")] == [True, True]

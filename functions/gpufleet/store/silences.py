@@ -9,6 +9,7 @@ from typing import Any
 from gpufleet.errors import StoreError, UsageError
 from gpufleet.model.change_set import FORMAT, Versioned
 from gpufleet.model.head import Head, OpenAlert
+from gpufleet.model.kinds import RESERVATION
 from gpufleet.model.names import Patterns, label_as_compared, label_in, names_of
 from gpufleet.model.snapshot import Snapshot
 from gpufleet.store.formats import decode
@@ -117,11 +118,13 @@ def _things(alert: OpenAlert, snapshot: Snapshot, reserved: Reservation | None) 
         yield from (_lost_node(incident, snapshot) for incident in still_open or alert.incidents)
     elif groups or reserved:
         clusters = [snapshot[group.cluster_id].cluster.record() for group in groups]
+        kinds = [RESERVATION, reserved.kind] if reserved else []
         for cluster, group in zip(clusters, groups, strict=True):
-            yield {**_cluster(cluster), "group": [group.name], "gpu_model": [group.gpu_model]}
+            own: _Names = {"group": [group.name], "gpu_model": [group.gpu_model]}
+            yield {**_cluster(cluster), **own, "kind": [cluster.kind, *kinds]}
         # Silencing the groups that use a reservation must not keep the warning from another owner.
         if reserved and not any(reserved.owner in (None, cluster.owner) for cluster in clusters):
-            yield {**_cluster(reserved), "cluster": [], "gpu_model": [reserved.gpu_model]}
+            yield {**_cluster(reserved), "cluster": [], "kind": kinds, "gpu_model": [reserved.gpu_model]}
     elif alert.subject in snapshot:
         yield _cluster(snapshot[alert.subject].cluster.record())
     elif alert.clusters:
