@@ -157,6 +157,20 @@ def test_nodes_that_are_stuck_in_maintenance_make_their_group_short(synced, worl
     assert short.name == "group.short" and "4 nodes stuck in maintenance" in short.data.summary
 
 
+def test_a_group_with_no_size_is_short_once_much_of_it_is_stuck_in_maintenance(harness_for, world):
+    first, *rest = world.add_cluster("gcp", "lone", 4, kind="unclustered").nodes
+    harness = started(harness_for, "gcp", maintenance_after="10m", shortfall_after="5m")
+    first.state = "maintenance"
+    assert alerts(harness, syncs=3, minutes=10) == []
+    for node in rest:
+        node.state = "maintenance"
+    [short] = alerts(harness, syncs=3, minutes=10)
+    assert "short of 4 of its 4 nodes" in short.data.summary
+    for node in rest:
+        world.recover(node)
+    assert told(alerts(harness)) == [("group.restored", "info")]
+
+
 def test_a_long_patch_of_one_node_after_another_is_no_shortfall(synced, world, cluster):
     for node in cluster.nodes:
         node.state = "maintenance"

@@ -63,15 +63,20 @@ def _missing_nodes(
         # An autoscaler may always have some node starting.
         return node.state == "ready" or (node.state == "provisioning" and node.group in autoscaled)
 
-    present = (node for node in held.nodes.values() if node.id not in accepted.missing)
+    present = [node for node in held.nodes.values() if node.id not in accepted.missing]
     up = Counter(node.group for node in present if is_up(node))
-    return {
-        group.id: wanted - up[name]
-        for name, group in held.groups.items()
-        if not (held.is_routine(name) and group.purchase_option in _INTERRUPTIBLE)
-        and (wanted := held.wanted(name, run.time + ENDS_EARLY_BY))
-        and (wanted - up[name]) / wanted > run.shortfall_tolerance
-    }
+    stuck = Counter(node.group for node in present if _is_stuck(context, health, node))
+    missing = {}
+    for name, group in held.groups.items():
+        if held.is_routine(name) and group.purchase_option in _INTERRUPTIBLE:
+            continue
+        wanted = held.wanted(name, run.time + ENDS_EARLY_BY)
+        if wanted and (wanted - up[name]) / wanted > run.shortfall_tolerance:
+            missing[group.id] = wanted - up[name]
+        # With no size to fall short of, a group is short only if much of it is stuck.
+        elif wanted is None and stuck[name] >= max(2, run.critical_share * (up[name] + stuck[name])):
+            missing[group.id] = stuck[name]
+    return missing
 
 
 def _is_stuck(context: Context, health: Health, node: Packed[Node]) -> bool:
@@ -80,11 +85,11 @@ def _is_stuck(context: Context, health: Health, node: Packed[Node]) -> bool:
 
 
 def _raise(context: Context, health: Health, group: Group, missing: int, seconds: float) -> Step:
-    members = (node for node in context.current[group.cluster_id].nodes.values() if node.group == group.name)
+    members = [node for node in context.current[group.cluster_id].nodes.values() if node.group == group.name]
     stuck = sum(_is_stuck(context, health, node) for node in members)
     summary = (
         f"Group {group.name} of {group.cluster_name} is short of {missing} of its "
-        f"{counted(group.desired_nodes or 0, 'node')}, after {counted(round(seconds / 60), 'minute')}"
+        f"{counted(group.desired_nodes or len(members), 'node')}, after {counted(round(seconds / 60), 'minute')}"
         + (f"; {counted(stuck, 'node')} stuck in maintenance" if stuck else "")
     )
     gpus = None if group.gpus_per_node is None else missing * group.gpus_per_node
