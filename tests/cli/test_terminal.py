@@ -132,3 +132,31 @@ def test_help_shows_flags_without_a_type(gpufleet):
     for command in ([], ["sync"], ["export"], ["export", "prometheus"]):
         text = gpufleet(*command, "--help").out
         assert "--verbose" in text and "<bool>" not in text
+
+
+def test_lone_machines_are_told_apart_by_where_they_are(gpufleet, harness_for, world, screen):
+    accounts = ["111122223333", "444455556666"]
+    lone = [world.add_cluster("aws", "lone", 1, account=each, kind="unclustered") for each in accounts]
+    harness = harness_for("aws")
+    harness.configure({"accounts": accounts, "role": "reader"})
+    harness.events(minutes=0)
+    for cluster in lone:
+        world.fail(cluster.nodes[0])
+    harness.events()
+    for account in accounts:
+        assert f"unclustered (aws/{account}/us-east-1): i-" in gpufleet("status").out
+        assert f"unclustered (aws/{account}/us-east-1) lost" in gpufleet("alerts").out
+        assert account in gpufleet("clusters").out
+    life = screen(80, lambda: run(["find", lone[0].nodes[0].instance_id]))
+    assert life.count("VALID FROM") == 1, life
+
+
+def test_a_cause_that_all_regions_share_is_said_once(gpufleet, harness_for, screen):
+    harness = harness_for("aws")
+    regions = [f"{area}-{number}" for area in ("us-east", "us-west", "eu-west") for number in (1, 2)]
+    harness.configure({"regions": regions, "accounts": ["444455556666"], "role": "reader"})
+    harness.server.identities.untrusting = {"444455556666"}
+    for command in ("sync", "check", "status"):
+        shown = screen(200, lambda words=command: run([words]))
+        assert shown.count("role/reader") == 1, shown
+    assert "6 stale scopes with no known clusters" in shown

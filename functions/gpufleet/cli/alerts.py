@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from gpufleet.cli import options
-from gpufleet.cli.output import Format, print_rows, say
+from gpufleet.cli.output import Format, print_rows, say, some_of
 
 if TYPE_CHECKING:
     from gpufleet.filters import FilterArguments
@@ -33,5 +33,5 @@ def alerts(
         nothing = options.none_found("open alerts", filters)
         print_rows(rows, output, columns, _BRIEF, spare=["name"], nothing=nothing)
     if stale := unread_scopes(fleet.ledger, now, Filter.of(filters)):
-        say(f"Not read lately, so alerts may be missing: {', '.join(stale)}. See `gpufleet status`.")
+        say(f"Not read lately, so alerts may be missing: {some_of(stale)}. See `gpufleet status`.")
         raise typer.Exit(1)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpufleet.inventory.alerts import AlertRow
 from gpufleet.inventory.status import Broken, ScopeStatus, Short, Status, Upcoming
+from gpufleet.model.kinds import UNCLUSTERED
 from gpufleet.support.values import counted, distinct
 
 T = TypeVar("T")
@@ -61,16 +62,21 @@ def _of_clusters(status: Status) -> Iterator[Line]:
         if nodes:
             parts.append(_failed_nodes(nodes))
         elif incidents:  # Its nodes were lost without being seen to fail.
-            parts += (each.summary.removeprefix(f"Cluster {members[0].cluster_name} ") for each in incidents)
+            told = (each.summary.removeprefix(f"Cluster {members[0].cluster_name} ") for each in incidents)
+            parts += (each.removeprefix(f"({members[0].scope}) ") for each in told)
         parts += (
             f"{each.group} has {each.ready_nodes:,} of {each.desired_nodes:,} ready" for each in short[id]
         )
-        name = f"{members[0].cluster_name or id} ({members[0].cloud}{', stale' * members[0].stale})"
+        name = _placed(members[0].cluster_name or id, members[0])
         times = [*(each.since for each in members), *(alert.raised_at for alert in about)]
         gpus = max(sum(each.gpus or 0 for each in part) for part in (nodes, short[id]))
         yield Line(
             f"{name}: {'; '.join(parts)}", min(filter(None, times), default=None), about, is_failed, gpus
         )
+
+
+def _placed(name: str, about: Broken | Short | Upcoming) -> str:
+    return f"{name} ({about.scope if name == UNCLUSTERED else about.cloud}{', stale' * about.stale})"
 
 
 def _failed_nodes(nodes: Sequence[Broken]) -> str:
@@ -130,7 +136,7 @@ def _coming(due: Upcoming, alerts: Sequence[AlertRow]) -> Line:
         "capacity_ends": f"the capacity of {due.group} ends for",
         "maintenance": "maintenance of",
     }[due.kind]
-    where = f"{due.reservation or due.cluster_name or due.subject} ({due.cloud}{', stale' * due.stale})"
+    where = _placed(due.reservation or due.cluster_name or due.subject, due)
     about = [alert for alert in alerts if alert.name == name and alert.subject in (due.subject, *due.covers)]
     return Line(f"{where}: {what} {counted(due.nodes, 'node')}{_with_gpus(due.gpus)}", due.due_at, about)
 

@@ -31,14 +31,14 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_SPARE_OF_A_LIFE = "id matches owner group cloud event hostname private_ip"
+_SPARE_OF_A_LIFE = "id matches owner group cloud event hostname private_ip valid_to name"
 _SPARE_IN_REPORTS = {
     "incidents": "incident_id node_id replacement_instance_id cloud kind closed_at repair_minutes",
     "repeat-offenders": "cloud physical_host_id machines last_opened_at",
     "gpu-hours": "priced_cost ready_gpu_hours expected_gpu_hours estimated_gpu_hours",
     "sla": "outages account group machine_type zone region cloud node_id",
     "reservations": "reservation_id account region cloud gpu_model owner",
-    "upcoming": "reservation_id currency cloud gpu_model group",
+    "upcoming": "reservation_id currency cloud gpu_model group idle_cost node_id idle_gpus",
 }
 
 

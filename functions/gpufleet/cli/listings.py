@@ -43,7 +43,10 @@ def _add_listing(name: str, brief: str, spare: str, *examples: str) -> None:
                 when = f"at {in_words(zone, parse_time(at, now, zone))}" if at else ""
                 nothing = options.none_found(name, filters, when) + options.doubt_about(fleet, filters)
             columns = list(models[name].model_fields)
-            print_rows(rows, output, columns, brief.split(), spare=spare.split(), nothing=nothing)
+            shown = brief.split()
+            if name == "clusters" and len({(r["cloud"], r["region"], r["name"]) for r in rows}) < len(rows):
+                shown.insert(1, "account")  # Nothing else tells some of them apart.
+            print_rows(rows, output, columns, shown, spare=spare.split(), nothing=nothing)
 
 
 def _of_members(row: ValuesByColumn) -> dict[str, str]:

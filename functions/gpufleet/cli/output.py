@@ -53,6 +53,11 @@ def say(text: str = "") -> None:
     print_text(text, sys.stderr)
 
 
+def some_of(names: Sequence[str]) -> str:
+    """For a message that may hold for every region of an organisation."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
 def print_text(text: str, stream: TextIO | None = None, style: str = "") -> None:
     """Sentences, which a terminal gets wrapped between words. `style` is a word such as `critical`."""
     stream = stream or sys.stdout

@@ -1,12 +1,14 @@
 """`init`, `check` and `policy`."""
 
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpufleet.cli.options import ConfigFile, Output, examples, load
-from gpufleet.cli.output import Format, print_rows, say
+from gpufleet.cli.output import Format, is_fitting, print_rows, say, some_of
 from gpufleet.errors import UsageError
 
 commands = typer.Typer()
@@ -36,16 +38,19 @@ def init(config: ConfigFile = None) -> None:
 def check(output: Output = Format.table, config: ConfigFile = None) -> None:
     """Try every call of every source, the store and the bus. Exit 1 if a required one fails."""
     findings = load(config).check()
-    print_rows(
-        [vars(f) for f in findings],
-        output,
-        brief=("subject", "call", "required", "result"),
-        spare=["required"],
-    )
-    for finding in findings:
-        if finding.result == "failed" and output is Format.table:
+    alike = defaultdict(list)
+    for finding in (each for each in findings if each.result == "failed"):
+        alike[replace(finding, subject="")].append(finding.subject)
+    rows = [vars(each) for each in findings]
+    if output is Format.table and is_fitting():  # One refusal in every region is one row.
+        rows = [row for row in rows if row["result"] != "failed"]
+        for finding, (subject, *others) in alike.items():
+            rows.append(vars(finding) | {"subject": subject + (f" +{len(others):,}" if others else "")})
+    print_rows(rows, output, brief=("subject", "call", "required", "result"), spare=["required"])
+    for finding, subjects in alike.items():
+        if output is Format.table:
             level = "error" if finding.fatal else "warning"
-            say(f"\n{level}: {finding.subject}: {finding.call}: {finding.cause}")
+            say(f"\n{level}: {some_of(subjects)}: {finding.call}: {finding.cause}")
             if finding.blind_spot:
                 say(f"  blind spot: {finding.blind_spot}")
             if finding.costs:

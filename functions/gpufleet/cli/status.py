@@ -1,5 +1,6 @@
 """`status`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from gpufleet.inventory.status import ScopeStatus, Status
 
 commands = typer.Typer()
+
+_MAX_EMPTY_SCOPES = 5
 
 
 @commands.command(epilog=options.examples("status", "status --owner vision", "status -o json"))
@@ -88,6 +91,8 @@ def print_status(status: "Status", filters: "FilterArguments") -> None:
     _section("", [vars(total) for total in status.gpus])
     # An organisation's empty regions would push all the rest off the screen.
     listed = [s for s in status.scopes if s.clusters or _state(s) != "fresh" or not is_fitting()]
+    if is_fitting() and sum(not s.clusters for s in listed) > _MAX_EMPTY_SCOPES:
+        listed = [s for s in listed if s.clusters]
     _section(
         "",
         [
@@ -97,8 +102,10 @@ def print_status(status: "Status", filters: "FilterArguments") -> None:
         ],
         spare="last_read",
     )
-    if empty := len(status.scopes) - len(listed):
-        print_text(f"\n{counted(empty, 'fresh scope')} with no clusters; see --wide.")
+    shown = {s.scope for s in listed}
+    if empty := Counter("stale" if s.stale else "fresh" for s in status.scopes if s.scope not in shown):
+        counts = " and ".join(counted(count, f"{state} scope") for state, count in sorted(empty.items()))
+        print_text(f"\n{counts} with no known clusters; see --wide.")
     for scope in status.scopes:
         for message in (*scope.errors[1:], *scope.warnings):  # The first error has its line above.
             say(printable(f"{scope.scope}: {message}"))

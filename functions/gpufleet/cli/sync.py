@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpufleet.cli.options import ConfigFile, Output, examples, load
-from gpufleet.cli.output import Format, print_rows, print_text, printable, say
+from gpufleet.cli.output import Format, print_rows, print_text, printable, say, some_of
 from gpufleet.errors import UsageError
 
 if TYPE_CHECKING:
@@ -145,7 +145,11 @@ def _log(results: list["SyncResult"], output: Format, now: datetime, is_first: b
 
 
 def _say_problems(results: list["SyncResult"], stamp: str = "") -> None:
+    scopes = defaultdict(list)
     for result in results:
         for kind, messages in (("warning", result.warnings), ("error", result.errors)):
             for message in messages:
-                say(f"{stamp}{kind}: {result.scope}: {message}")
+                scopes[kind, message].append(result.scope)
+    for (kind, message), where in scopes.items():
+        for each in [some_of(where)] if sys.stderr.isatty() else where:  # A log has a line for each.
+            say(f"{stamp}{kind}: {each}: {message}")

@@ -32,6 +32,7 @@ class GpuTotal(Model):
 
 
 class Broken(Model):
+    scope: str
     cloud: str
     cluster_name: str | None
     record_type: Literal["cluster", "node"]
@@ -45,6 +46,7 @@ class Broken(Model):
 
 
 class Short(Model):
+    scope: str
     cloud: str
     cluster_name: str | None
     group: str
@@ -65,6 +67,7 @@ class Upcoming(Model):
 
     due_at: datetime
     kind: Literal["reservation_ends", "capacity_ends", "maintenance"]
+    scope: str
     cloud: str
     cluster_name: str | None
     group: str | None = None
@@ -219,7 +222,12 @@ def _totals(shown: Sequence[tuple[Head, ClusterView]]) -> list[GpuTotal]:
 def _broken(head: Head, view: ClusterView) -> Iterator[Broken]:
     cluster = view.packed.cluster
     broken = partial(
-        Broken, cloud=head.where.cloud, cluster_name=cluster.name, cluster_id=cluster.id, stale=view.stale
+        Broken,
+        scope=head.scope,
+        cloud=head.where.cloud,
+        cluster_name=cluster.name,
+        cluster_id=cluster.id,
+        stale=view.stale,
     )
     if cluster.state == "failed":
         reason = cluster.record().state_reason
@@ -243,6 +251,7 @@ def _short(head: Head, view: ClusterView, now: datetime) -> Iterator[Short]:
         if (missing := (packed.wanted(name, now) or 0) - ready[name]) > 0:
             seconds, per_node = head.health.short_seconds.get(group.id), group.record().gpus_per_node
             yield Short(
+                scope=head.scope,
                 cloud=head.where.cloud,
                 cluster_name=packed.cluster.name,
                 group=name,
@@ -263,6 +272,7 @@ def _ending(view: ReservationView, now: datetime, warn_before: timedelta) -> Ite
         yield Upcoming(
             due_at=row.ends_at,
             kind="reservation_ends",
+            scope=view.scope,
             cloud=row.cloud,
             cluster_name=None,
             reservation=row.name or row.native_id,
@@ -281,7 +291,7 @@ def _upcoming(head: Head, view: ClusterView, now: datetime, warn_before: timedel
     def due(nodes: Sequence[Packed[Node]], **fields: object) -> Upcoming:
         where = {"cloud": head.where.cloud, "cluster_name": packed.cluster.name, "stale": view.stale}
         size = {"nodes": len(nodes), "gpus": sum(node.gpu_count or 0 for node in nodes)}
-        return Upcoming.model_validate(where | size | fields)
+        return Upcoming.model_validate(where | size | fields | {"scope": head.scope})
 
     for name, group in packed.groups.items():
         ends_at = group.capacity_ends_at

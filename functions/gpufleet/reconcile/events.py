@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpufleet.model.change_set import PackedEvent
 from gpufleet.model.clock import Leap, waited
-from gpufleet.model.kinds import MACHINE_KINDS
+from gpufleet.model.kinds import MACHINE_KINDS, UNCLUSTERED
 from gpufleet.model.observation import Move, Run
 from gpufleet.model.reservations import gpus_in
 from gpufleet.model.snapshot import ENDS_EARLY_BY, Contents, Packed, Snapshot, nodes_by_id
@@ -80,6 +80,10 @@ class Context:
         fields = self.run.scope._asdict() | {"record": record} | self._about(record) | data
         subject = subject or (record.id if record else str(self.run.scope))
         return Draft(name, subject, EventData(summary=summary, severity=severity, **fields))
+
+    def cluster_in_words(self, name: str | None) -> str:
+        """Every scope has an `unclustered`, so that name alone would not say where to look."""
+        return f"{name} ({self.run.scope})" if name == UNCLUSTERED else str(name)
 
     def group_counts(self, cluster_id: str, name: str) -> dict[str, Any]:
         group = self.current[cluster_id].groups.get(name) if cluster_id in self.current else None

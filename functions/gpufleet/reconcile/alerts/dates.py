@@ -104,7 +104,7 @@ def on_maintenance(context: Context, open: Sequence[OpenAlert]) -> Iterator[Step
         else:
             name = context.known[alert.subject].cluster.name or alert.subject
             outcome = "has new dates" if dates else "is over or called off"
-            summary = f"The maintenance of cluster {name} {outcome}"
+            summary = f"The maintenance of cluster {context.cluster_in_words(name)} {outcome}"
             yield resolved(context, alert, summary, context.cluster(alert.subject))
     for id, held in context.current.items():
         if id not in told and (due := [each for each in _scheduled(held) if each[0] > context.run.time]):
@@ -123,7 +123,7 @@ def _raise_maintenance(
     first, last, gpus = due[0][0], due[-1][0], sum(node.gpu_count or 0 for _, node in due)
     when = f"on {in_words(first)}" if first == last else f"from {in_words(first)} to {in_words(last)}"
     summary = (
-        f"Cluster {held.cluster.name or held.cluster.id} has maintenance of "
+        f"Cluster {context.cluster_in_words(held.cluster.name or held.cluster.id)} has maintenance of "
         f"{counted(len(due), 'node')} ({counted(gpus, 'GPU')}) {when}"
     )
     owners = distinct([held.cluster.owner, *(node.owner for _, node in due)])

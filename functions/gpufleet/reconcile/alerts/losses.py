@@ -59,7 +59,8 @@ def on_incidents(
     for alert in alerts:
         has_ended = all(incident.closed_at for incident in alert.incidents)
         if has_ended and not any(losses.unsettled(alert, observed)):
-            summary = f"Cluster {alert.incidents[0].cluster_name}: {_outcome(alert.incidents)}"
+            name = context.cluster_in_words(alert.incidents[0].cluster_name)
+            summary = f"Cluster {name}: {_outcome(alert.incidents)}"
             data = _about(context, alert.incidents)
             yield resolved(context, alert, summary, context.cluster(alert.subject), **data)
         else:
@@ -111,7 +112,8 @@ class _Losses:
         if group := self._worst_group(incidents):
             what += f", leaving {self._down[group]:,} of {self._sizes[group]:,} down in {group[1]}"
         because = f": {data['reason']}" if data["reason"] else ""
-        summary = f"Cluster {first.cluster_name} {what}{self._repeats(incidents)}{because}"
+        name = context.cluster_in_words(first.cluster_name)
+        summary = f"Cluster {name} {what}{self._repeats(incidents)}{because}"
         owners = distinct([cluster.owner if cluster else None, *(each.owner for each in incidents)])
         flapping = [each.node_id for each in incidents if self._flaps(each)]
         severity = "critical" if group else "warning"

@@ -46,7 +46,9 @@ def on_shortfalls(
             yield Step(alert)
         else:
             group = groups[alert.subject].record()
-            summary = f"Group {group.name} of {group.cluster_name} is no longer short"
+            summary = (
+                f"Group {group.name} of {context.cluster_in_words(group.cluster_name)} is no longer short"
+            )
             yield resolved(context, alert, summary, group)
 
 
@@ -87,9 +89,10 @@ def _is_stuck(context: Context, health: Health, node: Packed[Node]) -> bool:
 def _raise(context: Context, health: Health, group: Group, missing: int, seconds: float) -> Step:
     members = [node for node in context.current[group.cluster_id].nodes.values() if node.group == group.name]
     stuck = sum(_is_stuck(context, health, node) for node in members)
+    size = counted(group.desired_nodes or len(members), "node")
     summary = (
-        f"Group {group.name} of {group.cluster_name} is short of {missing} of its "
-        f"{counted(group.desired_nodes or len(members), 'node')}, after {counted(round(seconds / 60), 'minute')}"
+        f"Group {group.name} of {context.cluster_in_words(group.cluster_name)} is short of {missing} of its "
+        f"{size}, after {counted(round(seconds / 60), 'minute')}"
         + (f"; {counted(stuck, 'node')} stuck in maintenance" if stuck else "")
     )
     gpus = None if group.gpus_per_node is None else missing * group.gpus_per_node
