@@ -45,7 +45,7 @@ def test_status_shows_what_is_coming_up_once(gpufleet, harness_for, world):
     capacity, maintenance = table.partition("Coming up:\n")[2].partition("\n\n")[0].splitlines()[1:]
     assert capacity.startswith(f"{due - timedelta(days=1):%Y-%m-%d %H:%M}")
     assert capacity.endswith(
-        "soon (aws): the capacity of workers ends for 1 node (8 GPUs) [capacity.expiring]"
+        "(aws): the reservation ends for 1 node (8 GPUs), used by soon [capacity.expiring]"
     )
     assert maintenance.startswith(f"{due:%Y-%m-%d %H:%M}")
     assert maintenance.endswith("tune (gcp): maintenance of 2 nodes (16 GPUs) [maintenance.scheduled]")

@@ -88,7 +88,11 @@ def test_status_and_the_metrics_show_what_is_idle_and_one_line_for_an_end(gpufle
     assert [(due["kind"], due["gpus"]) for due in status["upcoming"]] == [("reservation_ends", 32)]
     text = gpufleet("status").out
     assert "16 reserved GPUs idle" in text and "Reserved but idle:" in text
-    assert "block (aws): the reservation ends for 4 nodes (32 GPUs) [capacity.expiring]" in text
+    assert (
+        "block (aws): the reservation ends for 4 nodes (32 GPUs), used by train [capacity.expiring]" in text
+    )
+    its_users = gpufleet("status", "--owner", "vision").out
+    assert "workers ends for" in its_users and "Needs attention" not in its_users
     metrics = gpufleet("export", "metrics").out
     assert (total(metrics, "reserved_gpus"), total(metrics, "idle_gpus", owner="finance")) == (48, 16)
     assert total(metrics, "idle_gpus", reservation="vague") is None
@@ -140,3 +144,16 @@ def test_diff_has_reservations_and_takes_the_filters(gpufleet, harness_for, worl
 def test_a_silence_of_the_kind_reservation_covers_what_alerts_shows_for_it(gpufleet, site):
     assert gpufleet("silence", "--for", "1h", "--reason", "renewing", "--kind", "reservation").code == 0
     assert [alert.silenced for alert in Fleet.load().alerts(kind="reservation")] == [True, True]
+
+
+def test_a_capacity_block_that_ends_early_needs_nobody(gpufleet, harness_for, world):
+    cluster = world.add_cluster("aws", "train", 2, kind="auto_scaling_group")
+    ends_at = world.now + timedelta(minutes=35)
+    world.add_reservation("aws", "block", 2, used_by=cluster, ends_at=ends_at, traits={"block": True})
+    harness = harness_for("aws")
+    harness.events(minutes=0)
+    for node in cluster.nodes:
+        node.state = "terminated"
+    harness.events()
+    assert "Needs attention" not in gpufleet("status").out
+    assert total(gpufleet("export", "metrics").out, "shortfall_nodes") == 0

@@ -81,7 +81,9 @@ class Oracle:
         self.story, self.settings, self.by, self.now = story, story.settings, by, story.now
         self.since, self.until, self.wanted = since, until, Filter.of(filters)
         self.filters, self.hours, self.unread = filters, [], []
-        self.began = min(seen.time for site in story.sites for seen in site.seen if seen.records or seen.reservations)
+        self.began = min(
+            seen.time for site in story.sites for seen in site.seen if seen.records or seen.reservations
+        )
         self.times = hours(since, min(until, story.now)) if until > self.began else []
         for site in story.sites:
             self.look_at(site)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
+from gpufleet.cli.output import some_of
 from gpufleet.inventory.alerts import AlertRow
 from gpufleet.inventory.status import Broken, ScopeStatus, Short, Status, Upcoming
 from gpufleet.model.kinds import UNCLUSTERED
@@ -138,7 +139,9 @@ def _coming(due: Upcoming, alerts: Sequence[AlertRow]) -> Line:
     }[due.kind]
     where = _placed(due.reservation or due.cluster_name or due.subject, due)
     about = [alert for alert in alerts if alert.name == name and alert.subject in (due.subject, *due.covers)]
-    return Line(f"{where}: {what} {counted(due.nodes, 'node')}{_with_gpus(due.gpus)}", due.due_at, about)
+    size = counted(due.nodes, "node") + _with_gpus(due.gpus)
+    users = f", used by {some_of(due.used_by)}" if due.used_by else ""
+    return Line(f"{where}: {what} {size}{users}", due.due_at, about)
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:

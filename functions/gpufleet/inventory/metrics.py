@@ -11,7 +11,7 @@ from gpufleet.filters import Filter
 from gpufleet.inventory.listing import read_scopes
 from gpufleet.inventory.reservations import ReservationView, chosen, reservation_views
 from gpufleet.model.head import Head
-from gpufleet.model.snapshot import PackedCluster
+from gpufleet.model.snapshot import ENDS_EARLY_BY, PackedCluster
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet_schemas.events import RESOLUTIONS
@@ -142,6 +142,6 @@ def _add_cluster(gauges: Gauges, head: Head, packed: PackedCluster, now: datetim
             gauges.add("nodes", 0, *kind, state)
             gauges.add("gpus", 0, *kind, state)
     for group in packed.groups:
-        if (wanted := packed.wanted(group, now)) is not None:
+        if (wanted := packed.wanted(group, now + ENDS_EARLY_BY)) is not None:
             gauges.add("wanted_nodes", wanted, *cluster, group)
             gauges.add("shortfall_nodes", max(0, wanted - ready[group]), *cluster, group)

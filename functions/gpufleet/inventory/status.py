@@ -15,10 +15,11 @@ from gpufleet.inventory.listing import ClusterView, read_scopes, views_of
 from gpufleet.inventory.reservations import ReservationRow, ReservationView, chosen, reservation_views
 from gpufleet.model.head import Head
 from gpufleet.model.names import Patterns
-from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot
+from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, PackedCluster, Snapshot
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet_schemas import Node
+from gpufleet.support.values import distinct
 from gpufleet_schemas.base import Model, Quantity
 
 
@@ -75,7 +76,9 @@ class Upcoming(Model):
     subject: str
     """The id of the reservation, group or cluster."""
     covers: tuple[str, ...] = ()
-    """The ids of the groups that end with a reservation."""
+    """The ids of the groups that end with a reservation, or of the reservations that a group ends with."""
+    used_by: tuple[str, ...] = ()
+    """The names of the clusters that end with a reservation."""
     nodes: int
     gpus: Quantity
     stale: bool
@@ -248,7 +251,7 @@ def _short(head: Head, view: ClusterView, now: datetime) -> Iterator[Short]:
     ready = Counter(node.group for node in packed.nodes.values() if node.state == "ready")
     alerting = {alert.subject for alert in head.health.alerts if alert.name == "group.short"}
     for name, group in packed.groups.items():
-        if (missing := (packed.wanted(name, now) or 0) - ready[name]) > 0:
+        if (missing := (packed.wanted(name, now + ENDS_EARLY_BY) or 0) - ready[name]) > 0:
             seconds, per_node = head.health.short_seconds.get(group.id), group.record().gpus_per_node
             yield Short(
                 scope=head.scope,
@@ -269,6 +272,7 @@ def _short(head: Head, view: ClusterView, now: datetime) -> Iterator[Short]:
 def _ending(view: ReservationView, now: datetime, warn_before: timedelta) -> Iterator[Upcoming]:
     row, clusters = view.row, view.snapshot.values()
     if row.ends_at and row.ends_at - now <= warn_before:
+        users = [g for held in clusters for g in held.groups.values() if held.ends_with(g, row)]
         yield Upcoming(
             due_at=row.ends_at,
             kind="reservation_ends",
@@ -277,7 +281,8 @@ def _ending(view: ReservationView, now: datetime, warn_before: timedelta) -> Ite
             cluster_name=None,
             reservation=row.name or row.native_id,
             subject=row.id,
-            covers=tuple(g.id for held in clusters for g in held.groups.values() if held.ends_with(g, row)),
+            covers=tuple(group.id for group in users),
+            used_by=distinct(view.snapshot[group.cluster_id].cluster.name for group in users),
             nodes=row.reserved_nodes or 0,
             gpus=row.reserved_gpus or 0,
             stale=row.stale,
@@ -297,7 +302,10 @@ def _upcoming(head: Head, view: ClusterView, now: datetime, warn_before: timedel
         ends_at = group.capacity_ends_at
         if ends_at and ends_at - now <= warn_before and not packed.is_ending(name, now):
             members = [node for node in _held(packed) if node.group == name]
-            yield due(members, due_at=ends_at, kind="capacity_ends", group=name, subject=group.id)
+            held = [id for id, each in head.known_reservations.items() if packed.ends_with(group, each)]
+            yield due(
+                members, due_at=ends_at, kind="capacity_ends", group=name, subject=group.id, covers=held
+            )
     by_day = defaultdict(list)
     for node in _held(packed):
         if node.maintenance_at:
