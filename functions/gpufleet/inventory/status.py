@@ -18,8 +18,8 @@ from gpufleet.model.names import Patterns
 from gpufleet.model.snapshot import ENDS_EARLY_BY, Packed, PackedCluster, Snapshot
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
-from gpufleet_schemas import Node
 from gpufleet.support.values import distinct
+from gpufleet_schemas import Node
 from gpufleet_schemas.base import Model, Quantity
 
 

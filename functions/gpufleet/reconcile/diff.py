@@ -157,6 +157,8 @@ def with_causes(
         else:
             answered = set(before.pending) - set(after.pending)
             learned = [path for operation in answered for path in supplies.get(operation, ())]
+            if answered and "details" in difference.changes and before.record().details is None:
+                learned += difference.changes  # It was known only by its machines' tags.
             # A group has no state until a call tells of its pool.
             changed = difference.changes.keys() - ({"state"} if answered and before.state is None else set())
             cause = "enrichment" if only_learned(changed, learned) else "cloud"

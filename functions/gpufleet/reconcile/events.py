@@ -283,7 +283,8 @@ def _plain_verb(difference: Difference[Cluster | Group | Node]) -> tuple[str, st
 def changes_in_words(changes: Mapping[str, Change]) -> str:
     for field in ("state", "desired_nodes", "reserved_nodes", "used_nodes", "ends_at"):
         if change := changes.get(field):
-            return f": {field} from {change.before} to {change.after}"
+            before, after = ("none" if each is None else each for each in (change.before, change.after))
+            return f": {field} from {before} to {after}"
     named, more = ", ".join(list(changes)[:_MAX_FIELDS_NAMED]), len(changes) - _MAX_FIELDS_NAMED
     return named and f": {named}{f' and {more} more' if more > 0 else ''}"
 

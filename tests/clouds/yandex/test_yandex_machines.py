@@ -222,6 +222,15 @@ def test_the_released_grant_gives_every_machine_and_size_and_names_the_grant_for
     assert groups(harness)[1:] == [("managed_kubernetes", "workers", 4, 4)]
 
 
+def test_grants_that_all_come_at_once_blame_no_cloud(world, harness_for):
+    pool_of(world, "managed_kubernetes")
+    harness = harness_for("yandex")
+    deny(harness, "InstanceGroupService.List", "ClusterService.List", "NodeGroupService.List")
+    harness.events()
+    harness.weather.clear()
+    assert {event.data.cause for event in harness.events()} == {"config", "enrichment"}
+
+
 def test_kinds_narrows_the_calls_and_the_policy(world, harness_for):
     pool_of(world, "managed_kubernetes")
     harness = harness_for("yandex")
