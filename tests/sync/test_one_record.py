@@ -118,7 +118,9 @@ def test_a_node_that_is_left_to_a_cloud_which_lacks_it_is_a_blind_spot(both, wor
         **vars(other) | {"groups": both.cluster.groups + other.groups}
     )
     both.told(syncs=8)
-    assert "1 node (node-" in str(both.fleet.status().blind_spots)
+    [spot] = both.fleet.status().blind_spots
+    assert "1 node (node-" in spot.what
+    assert spot.what in [finding.blind_spot for finding in both.fleet.check()]
 
 
 @pytest.mark.parametrize("leaves", ["cloud", "kubernetes"])
