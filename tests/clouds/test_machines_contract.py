@@ -6,6 +6,7 @@ import pytest
 
 from gpufleet.clouds import cloud_named, cloud_names
 from gpufleet.errors import ConfigError
+from tests.faults.rig import ForgetfulWeather
 
 CLOUDS = [name for name in cloud_names() if cloud_named(name).machine_kinds]
 pytestmark = pytest.mark.parametrize("cloud", CLOUDS)
@@ -149,6 +150,12 @@ def test_a_machine_that_one_listing_misses_is_kept(synced, world, server, pool):
             )
 
     synced.weather.before_call = miss_it_once
+    assert synced.names() == []
+
+
+def test_a_pool_that_one_listing_misses_is_kept(synced, server):
+    synced.server.weather = weather = ForgetfulWeather()
+    weather.omit(server.sizes_call, None, places=range(3), looks=[1])
     assert synced.names() == []
 
 

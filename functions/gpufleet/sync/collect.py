@@ -203,7 +203,14 @@ class Collector:
             listing = self._caller.result(self._machines)
             managed = self._managed_machines(started, previous)
             work = partial(
-                read_machines, reader, listing, self._second_reader, previous, managed, self._elsewhere
+                read_machines,
+                reader,
+                listing,
+                self._second_reader,
+                previous,
+                managed,
+                self._elsewhere,
+                self._last.declared,
             )
             clusters, dead = self._caller.result(self._caller.start(work))
             if self._lists_clusters:

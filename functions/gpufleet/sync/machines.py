@@ -1,9 +1,11 @@
 """Reads the machines that no managed cluster holds.
 
 Guarantee 2: if the listing lacks a known machine, it is made again, and whatever either saw is kept.
+If a known pool is missing, the owners are read again.
 """
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Container, Sequence, Set
+from functools import cache
 from typing import NamedTuple
 
 from gpufleet.adapter.interface import ClusterRead, Machine, Reader
@@ -26,21 +28,33 @@ def read_machines(
     previous: Snapshot,
     managed: Set[str | None],
     elsewhere: Elsewhere | None,
+    declared: Container[str],
 ) -> MachinesRead:
-    """`managed` has the instance ids of the managed clusters' nodes."""
+    """`managed` has the instance ids of the managed clusters' nodes. The config sizes `declared` groups."""
     own = [held for held in previous.values() if held.cluster.kind in MACHINE_KINDS]
     machines = {each.instance_id: each for each in listing}
 
     def is_accounted_for(node: Packed[Node]) -> bool:
         return node.state == "terminating" or node.instance_id in machines or node.instance_id in managed
 
+    list_again = cache(lambda: second_reader().list_machines())
     # Guard: a missing machine is listed again.
     if not all(is_accounted_for(node) for held in own for node in held.nodes.values()):
-        machines |= {each.instance_id: each for each in second_reader().list_machines()}
+        machines |= {each.instance_id: each for each in list_again()}
     dead = {id for id, each in machines.items() if each.dead}
     live = [each for id, each in machines.items() if id not in dead and id not in managed]
     known = Known(previous, elsewhere=elsewhere)
     clusters = reader.read_machines(live, known)
+    sized = (g for held in own for g in held.groups.values() if g.desired_nodes is not None)
+    pools = {group.id for group in sized if group.id not in declared}
+
+    def missing_pools(reads: Sequence[ClusterRead]) -> int:
+        return len(pools - {g.id for read in reads for g in read.groups if g.desired_nodes is not None})
+
+    # Guard: a missing pool is listed again.
+    if missing_pools(clusters):
+        list_again()  # A reader knows owners only after its own listing.
+        clusters = min(clusters, second_reader().read_machines(live, known), key=missing_pools)
     gone = dead | known.left_to_others
     ended = {node.id for held in own for node in held.nodes.values() if node.instance_id in gone}
     # A cluster that is made from tags comes and goes with its nodes.
