@@ -68,3 +68,24 @@ def test_a_cluster_that_moves_to_another_scope_is_counted_once(harness_for, worl
     assert [event.data.moved_to for event in removals] == [f"yandex/{FOLDERS[1]}"] * 6
     [row] = harness.fleet.report("gpu-hours", since=began)
     assert row["held_gpu_hours"] == pytest.approx(32 * 15 / 60, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["instance_group", "unclustered"])
+@pytest.mark.parametrize("first", [0, 1], ids=["old scope first", "new scope first"])
+def test_machines_that_move_to_another_scope_are_counted_once(harness_for, world, first, kind):
+    cluster = world.add_cluster("yandex", "train", 4, kind=kind)
+    harness = harness_for("yandex")
+    harness.configure({"folders": FOLDERS})
+    harness.events()
+    engine, events = harness.fleet.engine, []
+    targets, _ = engine.targets(harness.fleet.sources)
+    cluster.account = FOLDERS[1]
+    for _ in range(2):
+        world.now += harness.fleet.config.interval
+        for target in (targets[first], targets[1 - first]):
+            events += engine.sync(target).events
+            assert (harness.fleet.status().held_gpus, len(harness.fleet.nodes())) == (32, 4)
+
+    assert {event.data.severity for event in events} == {"info"}
+    removals = [event for event in events if event.name == "node.removed"]
+    assert [event.data.moved_to for event in removals] == [f"yandex/{FOLDERS[1]}"] * 4

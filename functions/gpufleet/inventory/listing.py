@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from gpufleet.clouds import cloud_named, cloud_names
 from gpufleet.filters import Filter
 from gpufleet.model.head import Head
+from gpufleet.model.kinds import MACHINE_KINDS
 from gpufleet.model.snapshot import Packed, PackedCluster, Snapshot, nodes_by_id, without_nodes
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
@@ -65,6 +66,19 @@ def read_scopes(ledger: Ledger, wanted: Filter, damage: Damage) -> list[tuple[He
     home = {id: scope for _, scope, id in reads}
     scopes = [
         (head, {id: held for id, held in snapshot.items() if home.get(id, head.scope) == head.scope})
+        for head, snapshot in scopes
+    ]
+    # So does a machine outside the managed clusters, whose cluster has another id in each scope.
+    plain = {
+        id: each
+        for _, snapshot in scopes
+        for id, each in snapshot.items()
+        if each.cluster.kind in MACHINE_KINDS
+    }
+    latest = {node: id for _, _, id in reads if id in plain for node in plain[id].nodes}
+    left = {id: {node for node in each.nodes if latest.get(node, id) != id} for id, each in plain.items()}
+    scopes = [
+        (head, without_nodes(snapshot, {node for id in snapshot for node in left.get(id, ())}))
         for head, snapshot in scopes
     ]
     # Kubernetes gives up a machine only at its first sync after the cloud's.

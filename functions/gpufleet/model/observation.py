@@ -116,7 +116,7 @@ class Observation:
     dead: Set[str] = frozenset()
     """Clusters and nodes that the cloud lists as deleted."""
     moved: Mapping[str, Move] = field(default_factory=dict)
-    """The clusters that are missing here because another scope has them."""
+    """The clusters and machines that are missing here because another scope has them."""
     declared: Set[str] = frozenset()
     """Groups whose desired size comes from the config."""
     listed_kinds: Set[str] = frozenset()

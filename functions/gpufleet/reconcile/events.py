@@ -118,13 +118,14 @@ class Context:
             }
         cluster_id = record.id if isinstance(record, Cluster) else record.cluster_id
         held, node = self.known[cluster_id], record if isinstance(record, Node) else None
+        move = self.moved.get(record.id) or self.moved.get(cluster_id)
         about = {
             "region": record.region,
             "cluster_id": cluster_id,
             "cluster_name": held.cluster.name,
             "clusters": distinct([held.cluster.name]),
             "console_url": console_url(scope, self.cluster(cluster_id), node),
-            "moved_to": self.moved[cluster_id].scope if cluster_id in self.moved else None,
+            "moved_to": move.scope if move else None,
         }
         if node:
             return about | self.group_counts(cluster_id, node.group) | _about_node(node)

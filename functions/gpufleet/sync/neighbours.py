@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 
@@ -10,8 +11,9 @@ from gpufleet.clouds import cloud_named
 from gpufleet.errors import StoreError
 from gpufleet.model.head import FRESH_INTERVALS, BlindSpot, Head
 from gpufleet.model.kinds import MACHINE_KINDS
-from gpufleet.model.observation import ForeignCluster, Lockout, Move, Run
+from gpufleet.model.observation import ForeignCluster, Lockout, Move, Observation, Run
 from gpufleet.model.scope import Scope
+from gpufleet.model.snapshot import Snapshot, groups_by_id, nodes_by_id
 from gpufleet.store.damage import Damage
 from gpufleet.store.ledger import Ledger
 from gpufleet.support.failures import CloudError, is_lockout
@@ -35,6 +37,49 @@ def moved_clusters(ledger: Ledger, head: Head, absent: Set[str]) -> dict[str, Mo
 
     others = [s for s in ledger.scopes() if s.cloud == head.where.cloud and s != head.where] if absent else []
     return {id: move for moves in run_each(moves_to, others) for id, move in moves.items()}
+
+
+def with_moved_machines(ledger: Ledger, head: Head, previous: Snapshot, found: Observation) -> Observation:
+    """Accounts for the missing machines that another scope has read since this one last did.
+
+    Their clusters' ids name the scope, so `moved_clusters` cannot find them.
+    """
+    here, present = head.where, nodes_by_id(found.read).keys() | found.dead
+    pools = {id for id, group in groups_by_id(found.read).items() if group.desired_nodes is not None}
+    own = [
+        held for id, held in previous.items() if held.cluster.kind in MACHINE_KINDS and id not in found.unread
+    ]
+    # Other snapshots cost much to read, so leave out what cannot have moved under its id, and a pool's churn.
+    last_read = {
+        id: head.reads.clusters[node.cluster_id].read_at
+        for held in own
+        for id, node in held.nodes.items()
+        if id not in present and here.account not in id and node.state != "terminating" and node.is_steady
+        if f"{node.cluster_id}/{node.group}" not in pools
+    }
+
+    def moves_to(scope: Scope) -> dict[str, Move]:
+        with suppress(StoreError):  # That scope reports its own damage, and the removal is held as usual.
+            other = ledger.head(scope).head
+            return {
+                id: Move(str(scope), read_at)
+                for id, node in nodes_by_id(ledger.snapshot(other)).items()
+                if id in last_read and id not in other.reads.missing
+                if (read_at := other.reads.clusters[node.cluster_id].read_at)
+                if read_at >= (last_read[id] or read_at)
+            }
+        return {}
+
+    others = _other_accounts(ledger, here) if last_read else []
+    # Guard: a machine that another scope has is not lost.
+    moved = {id: move for moves in run_each(moves_to, others) for id, move in moves.items()}
+    emptied = {held.cluster.id for held in own if held.nodes and held.nodes.keys() <= moved.keys()}
+    return replace(found, moved={**found.moved, **moved}, dead={*found.dead, *moved, *emptied})
+
+
+def _other_accounts(ledger: Ledger, here: Scope) -> list[Scope]:
+    """The other scopes of this cloud and region."""
+    return [s for s in ledger.scopes() if s != here and s._replace(account=here.account) == here]
 
 
 class OtherScopes:
@@ -61,8 +106,8 @@ class OtherScopes:
     @cached_property
     def _managed(self) -> set[str | None]:
         """A store that fails here fails the listing of machines, since it cannot say whose they are."""
-        here, damage = self._run.scope, Damage()  # Each scope reports its own damage.
-        scopes = [s for s in self._ledger.scopes() if s != here and s._replace(account=here.account) == here]
+        damage = Damage()  # Each scope reports its own damage.
+        scopes = _other_accounts(self._ledger, self._run.scope)
         snapshots = damage.each(self._ledger.snapshot, self._ledger.heads_of(scopes, damage))
         clusters = (held for each in snapshots for held in each.values())
         managed = (held for held in clusters if held.cluster.kind not in MACHINE_KINDS)

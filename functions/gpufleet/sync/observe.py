@@ -24,6 +24,7 @@ from gpufleet.sync.neighbours import (
     account_lockout,
     moved_clusters,
     unread_foreign_clusters,
+    with_moved_machines,
 )
 
 # The rest of the deadline is for committing and publishing.
@@ -55,6 +56,7 @@ def observe(
     else:
         absent = previous.keys() - found.read.keys() - found.unread.keys() - found.excluded - found.dead
         found = replace(found, moved=moved_clusters(ledger, head, absent))
+        found = with_moved_machines(ledger, head, previous, found)
     if cloud.node_operation and found.read:
         describer = Describer(open_reader, cloud.node_operation, caller, settings)
         found = describer.filled_in(found, previous, head.reads, run.time)
