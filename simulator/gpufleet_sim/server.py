@@ -1,6 +1,7 @@
 """What tests and the demo need of any simulated cloud."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -42,6 +43,12 @@ class SimCloud(Server):
     """The call that lists a scope's machines."""
     sizes_call: ClassVar[str]
     """The call that gives the sizes of its plain scaling groups."""
+    shown_while_unused: ClassVar[tuple[str, ...]] = ()
+    """The kinds of pool that tell of their GPUs before they have had a machine."""
+    shown_as: ClassVar[Mapping[tuple[str, str], str]] = {}
+    """By the owner's kind and a machine's state, what that state looks like if the cloud cannot show it."""
+    emptied_while_deleted: ClassVar[tuple[str, ...]] = ()
+    """The kinds of pool whose desired size is 0 while they are being deleted."""
     reservations_call: ClassVar[str | None] = None
     """The call that lists `World.reservations`."""
     world: World

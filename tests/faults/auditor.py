@@ -32,6 +32,13 @@ def reservations_of(objects, key):
     return {each["id"]: each for each in lines_of(objects, key)[0]["reservations"]} if key else {}
 
 
+def _with_overflow(head, objects):
+    if not head["overflow"]:
+        return head
+    first, *lines = lines_of(objects, head["overflow"])
+    return first | {f"{key}s": [each[key] for each in lines if key in each] for key in ("incident", "alert")}
+
+
 def name_of(event):
     return event["type"].removeprefix("gpufleet.")
 
@@ -76,6 +83,8 @@ class Auditor:
         self.head = {"change_set": None, "snapshot": None, "run_id": None, "time": None, "last_event": 0}
         self.events, self.records, self.deliveries = [], {}, []
         self.reservations, self.open_alerts = {}, {}
+        self.incidents = {}
+        """Each that has opened, as it was last committed, by id."""
         self.published = set()
         self._ids, self._delivered = set(), set()
         self._gpus, self._spans, self._last_reads = [], [], {}
@@ -158,19 +167,31 @@ class Auditor:
             assert head["change_set"], "a commit was overwritten"
             header, *events = lines_of(objects, head["change_set"])
             assert header["parent"] == before["change_set"], "a commit was overwritten"
+            self.incidents |= {each["incident_id"]: each for each in header["incidents"]}
         for event in events:
             self._on_commit(event, objects)
         assert head["last_event"] == len(self.events), "the head miscounts its events"
         if head["snapshot"] != before["snapshot"] or events:
             assert self.records == records_of(objects, head["snapshot"]), "events and snapshot differ"
             assert self.reservations == reservations_of(objects, head["snapshot"]), "events and header differ"
-        whole = lines_of(objects, head["overflow"])[0] if head["overflow"] else head
+            machines = [each["instance_id"] for each in self.records.values() if each.get("instance_id")]
+            assert len(machines) == len({*machines}), "a machine is in two records"
+        whole = _with_overflow(head, objects)
+        self._expect_alerts_to_cover_incidents(whole)
         in_head = {id: each["reservation"] for id, each in whole["reservations"].items()}
         assert self.reservations == in_head, "events and the head's reservations differ"
         self.published = self._published(head, objects)
         assert self.published <= self._delivered, "the cursor passed an event that was never delivered"
         if head["run_id"] != before["run_id"]:
             self._note_reads(old_ids - set(self.records), interval)
+
+    def _expect_alerts_to_cover_incidents(self, head):
+        """A node that flaps joins an alert with no event, so only the head tells what each one covers."""
+        alerts, open = head["alerts"], {id for id, each in self.incidents.items() if not each["closed_at"]}
+        assert {each["alert_id"] for each in alerts} == self.open_alerts.keys(), "events and alerts differ"
+        assert {each["incident"]["incident_id"] for each in head["incidents"]} == open, "an incident was lost"
+        covered = {each["incident_id"] for alert in alerts for each in alert["incidents"]}
+        assert open <= covered, "no open alert covers an open incident"
 
     def _published(self, head, objects):
         """The numbers of the events that the head says the bus has."""
@@ -189,7 +210,10 @@ class Auditor:
         self._ids.add(event["id"])
         if name == "sync.baseline":
             assert not any(name_of(each) == name for each in self.events), "there is a second baseline"
-            assert self.head["listing"]["read_at"] and not self.head["retired"], "a baseline was invented"
+            # Where a scope has several listings, what one of them found makes a baseline.
+            reads = [self.head["listing"], *self.head["clusters"].values()]
+            was_read = any(each["read_at"] for each in reads) or self.head["reservations"]
+            assert was_read and not self.head["retired"], "a baseline was invented"
             self.records = records_of(objects, self.head["snapshot"])
             self.reservations = reservations_of(objects, self.head["snapshot"])
         elif name in RESOLUTIONS:

@@ -10,21 +10,30 @@ from gpufleet_sim.world import habits_of
 
 PICK = st.integers(0, 11)
 STATES = st.sampled_from(["failed", "ready", "terminating", "provisioning", "maintenance"])
+LONE = "unclustered"
 _MAX_CLUSTERS = 3
+"""Of managed clusters, and of the other kinds together."""
 
 
 def choose(items, pick):
     return items[pick % len(items)] if items else None
 
 
+def kind_of(cluster):
+    """The owner of its plain machines; None for a managed cluster."""
+    return cluster.traits.get("kind")
+
+
 class FleetChanges(RuleBasedStateMachine):
     def __init__(self, world):
         super().__init__()
-        self.world, self.cloud, self.place = world, None, None
+        self.world, self.cloud, self.server, self.place = world, None, None, None
         self.machines, self.moved = {}, {}
         """Each instance id that there has been with its node, and when nodes first changed cluster."""
         self.maintained = set()
         """The machines that have been in maintenance."""
+        self.used = set()
+        """The clusters of which the store has held a node."""
         self.is_settled = False
         """The store is known to equal the truth."""
         self.steady_since = None
@@ -32,8 +41,63 @@ class FleetChanges(RuleBasedStateMachine):
         self._named = 0
 
     def truth(self):
-        clusters = self.world.in_scope(self.cloud, *self.place)
-        return {c.name: {(node.instance_id, node.state) for node in c.nodes} for c in clusters}
+        """The clusters that the cloud can show, by name. One that is made from tags goes with its nodes."""
+        return {
+            each.name: each
+            for each in self.world.in_scope(self.cloud, *self.place)
+            if each.nodes
+            or kind_of(each) in (None, *self.server.shown_while_unused)
+            or (self.is_pool(each) and each in self.used)
+        }
+
+    def expect_fleet_in(self, records, otherwise):
+        truth, here = self.truth(), self.world.in_scope(self.cloud, *self.place)
+        stored = {record["name"]: {} for record in records if record["record_type"] == "cluster"}
+        for node in (record for record in records if record["record_type"] == "node"):
+            stored[node["cluster_name"]][node["instance_id"]] = node["state"]
+        # A sync that was not clean may have seen a machine of a pool that has none now.
+        truth |= {each.name: each for each in here if self.is_pool(each) and each.name in stored}
+        assert stored.keys() == truth.keys(), f"{otherwise}: it has {[*stored]}, not {[*truth]}"
+        for name, cluster in truth.items():
+            states = {node.instance_id: self._states_shown(cluster, node) for node in cluster.nodes}
+            is_alike = stored[name].keys() == states.keys() and all(
+                s in states[id] for id, s in stored[name].items()
+            )
+            assert is_alike, f"{otherwise}: {name} has {stored[name]}, not {states}"
+            if self.is_pool(cluster) and not cluster.traits.get("autoscaled"):
+                sizes = [
+                    r["desired_nodes"]
+                    for r in records
+                    if r["record_type"] == "group" and r["cluster_name"] == name
+                ]
+                is_emptied = (
+                    cluster.state == "terminating" and kind_of(cluster) in self.server.emptied_while_deleted
+                )
+                size = 0 if is_emptied else cluster.groups[0].desired
+                assert sizes == [size], f"{otherwise}: {name} wants {sizes}, not {size}"
+        self.used |= {each for each in truth.values() if each.nodes}
+
+    def _states_shown(self, cluster, node):
+        states = {node.state, self.server.shown_as.get((kind_of(cluster), node.state), node.state)}
+        # A machine that starts again after maintenance may count as in maintenance until it is up.
+        is_restarting = node.state == "provisioning" and node.instance_id in self.maintained
+        return states | {"maintenance"} if is_restarting else states
+
+    def has_machines(self):
+        return self.server and self.server.machine_kinds
+
+    def is_pool(self, cluster):
+        return kind_of(cluster) and kind_of(cluster) in (self.server.pool_kind, self.server.machine_kinds[0])
+
+    def is_steady(self, cluster):
+        """Whatever launches machines by tags alone, such as Slurm or Ray, may end them at will."""
+        return kind_of(cluster) in (None, LONE) or self.is_pool(cluster)
+
+    def can_move(self, source, target):
+        traits = cloud_named(self.cloud).traits
+        if kind_of(source) and kind_of(target):
+            return True
+        return traits.nodes_can_move and (traits.lists_managed_machines or kind_of(source) == kind_of(target))
 
     def nodes_can_move(self):
         return self.cloud and cloud_named(self.cloud).traits.nodes_can_move
@@ -46,11 +110,25 @@ class FleetChanges(RuleBasedStateMachine):
         self.machines |= {node.instance_id: node for node in self.world.nodes()}
         self.maintained |= {node.instance_id for node in self.world.nodes() if node.state == "maintenance"}
 
-    def sound_cluster(self, pick, size):
-        """A cluster that is made to have this many nodes, all ready."""
-        if not self.world.clusters:
-            self.create_cluster(size)
-        cluster = choose(self.world.clusters, pick)
+    def add_cluster(self, nodes, kind=None, **traits):
+        self._named += 1
+        name = (
+            LONE
+            if kind == LONE
+            else f"cluster-{self._named}"
+            if self.clusters_come_and_go()
+            else self.place[0]
+        )
+        cluster = self.world.add_cluster(
+            self.cloud, name, nodes, **traits, **({"kind": kind} if kind else {})
+        )
+        self.changed()
+        return cluster
+
+    def sound_cluster(self, pick, size, *kinds):
+        """A cluster, of one of these kinds if any are given, that is made to have this many ready nodes."""
+        found = [c for c in self.world.clusters if (kind_of(c) in kinds if kinds else self.is_steady(c))]
+        cluster = choose(found, pick) or self.add_cluster(size, choose(kinds, pick))
         cluster.state = "ready"
         self.world.resize(cluster, size)
         for node in cluster.nodes:
@@ -76,11 +154,19 @@ class FleetChanges(RuleBasedStateMachine):
 
     @rule(nodes=st.integers(0, 4))
     def create_cluster(self, nodes):
-        several = self.clusters_come_and_go()
-        if len(self.world.clusters) < (_MAX_CLUSTERS if several else 1):
-            self._named += 1
-            self.world.add_cluster(self.cloud, f"cluster-{self._named}" if several else self.place[0], nodes)
-            self.changed()
+        most = _MAX_CLUSTERS if self.clusters_come_and_go() else 1
+        if sum(not kind_of(each) for each in self.world.clusters) < most:
+            self.add_cluster(nodes)
+
+    @precondition(has_machines)
+    @rule(pick=PICK, nodes=st.integers(0, 4))
+    def create_machines(self, pick, nodes):
+        kind, present = (
+            choose(self.server.machine_kinds, pick),
+            [*filter(None, map(kind_of, self.world.clusters))],
+        )
+        if len(present) < _MAX_CLUSTERS and not (kind == LONE and LONE in present):
+            self.add_cluster(nodes, kind)
 
     @precondition(clusters_come_and_go)
     @rule(pick=PICK, announced=st.booleans())
@@ -117,12 +203,13 @@ class FleetChanges(RuleBasedStateMachine):
     def lose_node(self, pick):
         self.change_node(pick, self.world.remove)
 
-    @precondition(nodes_can_move)
     @rule(pick=PICK, to=PICK)
     def move_node(self, pick, to):
-        self.change_node(
-            pick, lambda cluster, node: self.move(node, cluster, choose(self.world.clusters, to))
-        )
+        def move(source, node):
+            if target := choose([each for each in self.world.clusters if self.can_move(source, each)], to):
+                self.move(node, source, target)
+
+        self.change_node(pick, move)
 
     @rule(minutes=st.sampled_from([5, 1, 12, 16, 45]))
     def time_passes(self, minutes):

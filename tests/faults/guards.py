@@ -142,6 +142,9 @@ GUARDS = {
     "a subscription with another filter or target has its own cursor": Guard(giving("''"), "Deliveries"),
     "a missing reservation is listed again": Guard(never),
     "an unread reservation is kept": Guard(never),
+    "a missing machine is listed again": Guard(never, "Pools"),
+    "a missing pool is listed again": Guard(never, "Pools"),
+    "a machine that another scope has is not lost": Guard(giving("{}"), "TwoScopes", "yandex"),
     "a gap is recorded": Guard(skipped, "SyncsAndHistory"),
     "cleaning spares a sync in flight": Guard(giving("True"), "SyncsAndHistory"),
 }

@@ -17,7 +17,7 @@ from gpufleet.store.evidence import add_evidence
 from gpufleet.support.threads import start
 from gpufleet_sim.weather import Fault
 from tests.faults.auditor import BUS, INTERVAL, Auditor, audit, is_record_event, is_reservation_event, name_of
-from tests.faults.fleet_changes import PICK, FleetChanges, choose
+from tests.faults.fleet_changes import LONE, PICK, FleetChanges, choose, kind_of
 from tests.faults.rig import REFUSALS, await_stragglers
 
 DAY = timedelta(days=1)
@@ -68,6 +68,9 @@ class Syncs(FleetChanges):
     def start(self):
         self.create_cluster(3)
         self.create_cluster(2)
+        if self.has_machines():
+            self.add_cluster(3, self.server.pool_kind)
+            self.add_cluster(1, LONE)
         self.tally["steps"] -= 1  # this is none, but invariants run after it
 
     @invariant()
@@ -109,8 +112,8 @@ class Syncs(FleetChanges):
             return
         cluster = choose(self.world.clusters, pick)
         self.weather.page_size, self.weather.shuffle, self.weather.repeat_items = 2, True, True
-        only = cluster.name if cluster and call == "members_call" else None
-        self.weather.inject(fault, getattr(self.server, call), cluster=only, skip=skip)
+        call, only = self._listing_of(cluster) if call == "members_call" else (self.server.list_call, None)
+        self.weather.inject(fault, call, cluster=only, skip=skip)
         self._sync(minutes=8)
 
     @rule(fault=st.sampled_from(["denied", "html", "throttled", "unavailable"]), which=st.none() | PICK)
@@ -128,7 +131,10 @@ class Syncs(FleetChanges):
         if self.moved and not self.is_settled:
             self.settle()  # Only the cluster that had a node is listed again for it.
         if cluster := choose(self.world.clusters, pick):
-            self.weather.omit(self.server.members_call, cluster.name, [node], [look])
+            if look == 2 and cluster.nodes:  # There is a second look only if the first lacks something.
+                self.world.replace(cluster, cluster.nodes[-1], "ready")
+                self.changed()
+            self.weather.omit(*self._listing_of(cluster), [node], [look])
             if unlisted:
                 self.weather.omit(self.server.list_call, None, [self.world.clusters.index(cluster)], [1])
             self._sync()
@@ -146,7 +152,8 @@ class Syncs(FleetChanges):
         def sync_without_them():
             if missing == "cluster":
                 self._sync(during=hidden(self.world.clusters, [cluster]))
-            elif self.cloud == "oci":  # Its size follows its nodes, so hiding them would be a scale-down.
+            elif self.cloud == "oci" and not kind_of(cluster):
+                # Its size follows its nodes, so hiding them would be a scale-down.
                 self.weather.omit(self.server.members_call, cluster.name, range(missing), [1, 2])
                 self._sync()
             else:
@@ -154,8 +161,10 @@ class Syncs(FleetChanges):
 
         sync_without_them()
         if between:
-            call = getattr(self.server, between, None)
-            self.weather.inject("denied", call, cluster=cluster.name if between == "members_call" else None)
+            call, only = getattr(self.server, between, None), None
+            if between == "members_call":
+                call, only = self._listing_of(cluster)
+            self.weather.inject("denied", call, cluster=only)
             self._sync(minutes=24 * 60)
         sync_without_them()
         self.sync()
@@ -164,10 +173,12 @@ class Syncs(FleetChanges):
     @precondition(lambda self: self.nodes_can_move() and len(self.world.clusters) > 1)
     @rule(pick=PICK)
     def move_node_into_an_unreadable_cluster(self, pick):
-        source, target = self.sound_cluster(pick, 3), choose(self.world.clusters, pick + 1)
+        source = self.sound_cluster(pick, 3)
+        target = choose([each for each in self.world.clusters if self.can_move(source, each)], pick + 1)
         self.settle()
         self.move(source.nodes[0], source, target)
-        self.weather.inject("denied", self.server.members_call, cluster=target.name)
+        call, only = self._listing_of(target)
+        self.weather.inject("denied", call, cluster=only)
         self._sync()
         self.tally["hidden moves"] += 1
 
@@ -213,7 +224,8 @@ class Syncs(FleetChanges):
         self.settle()
         self.world.fail(cluster.nodes[0])
         for size in (45, 2):
-            self.resize(pick, size, "ready")
+            self.world.resize(cluster, size)
+            self.changed()
             self.sync()
         self.slow_rules.add("burst")
         self.tally["bursts"] += 1
@@ -359,6 +371,12 @@ class Syncs(FleetChanges):
         self.tally["backplane faults"] += self.backplane.disarm()
         self.weather.clear()
 
+    def _listing_of(self, cluster):
+        """The call that lists its nodes, and its name if that call is for it alone."""
+        if cluster and kind_of(cluster):
+            return self.server.machines_call, None
+        return self.server.members_call, cluster and cluster.name
+
     def _lasting_reservations(self):
         """The size of each, by name. One that has an end changes by itself, and may then be dropped."""
         return {each.name: each.nodes for each in self.world.reservations if not each.ends_at}
@@ -367,8 +385,12 @@ class Syncs(FleetChanges):
         record = event["data"]["record"]
         if name_of(event) == "node.removed":
             node = self.machines[record["instance_id"]]
-            if node in self.moved and node.instance_id != record["instance_id"]:
-                return False  # It has another cluster and another machine, so nothing of it is left.
+            was_plain = (
+                self.auditor.old_records.get(record["cluster_id"], {}).get("kind")
+                in self.server.machine_kinds
+            )
+            if node.instance_id != record["instance_id"] and (was_plain or node in self.moved):
+                return False  # Its machine has been replaced, and it is in no slot that it had.
             homes = (c for c in self.world.in_scope(self.cloud, *self.place) if node in c.nodes)
             return any(not self._seems_deleted(node, record, home) for home in homes)
         return (
@@ -395,17 +417,9 @@ class Syncs(FleetChanges):
         )
 
     def _expect_truth(self, otherwise):
-        records = self.auditor.records.values()
-        starting = {node.instance_id for node in self.world.nodes() if node.state == "provisioning"}
-        stored = {record["name"]: set() for record in records if record["record_type"] == "cluster"}
-        for node in (record for record in records if record["record_type"] == "node"):
-            machine, state = node["instance_id"], node["state"]
-            # A machine that starts again after maintenance may count as in maintenance until it is up.
-            if state == "maintenance" and machine in self.maintained & starting:
-                state = "provisioning"
-            stored[node["cluster_name"]].add((machine, state))
-        self.is_settled = stored == self.truth()
-        assert self.is_settled, otherwise
+        self.is_settled = False
+        self.expect_fleet_in(self.auditor.records.values(), otherwise)
+        self.is_settled = True
         reserved = {each["name"]: each["reserved_nodes"] for each in self.auditor.reservations.values()}
         assert self._lasting_reservations().items() <= reserved.items(), otherwise
         assert reserved.keys() <= {each.name for each in self.world.reservations}, otherwise

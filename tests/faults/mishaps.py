@@ -9,7 +9,7 @@ from hypothesis.stateful import precondition, rule
 
 from tests.faults.auditor import INTERVAL
 from tests.faults.fleet_changes import PICK
-from tests.faults.machine import Syncs
+from tests.faults.pools import Pools
 
 _YEAR = timedelta(days=365)
 # Only OCI's sources can leave out some of a scope's clusters.
@@ -17,7 +17,7 @@ _FILTER = {"display_name": "cluster-1"}
 _EXCLUDE = {"subcompartments": True, "exclude": ["unrelated"]}
 
 
-class Mishaps(Syncs):
+class Mishaps(Pools):
     @rule(pick=PICK)
     def sync_a_year_ahead(self, pick):
         true_time = self.world.now = self.latest_time()
@@ -67,6 +67,7 @@ class Mishaps(Syncs):
             self.weather.inject("denied")
             self._sync()
         self.changed()
+        self.used.clear()
         for undo in (False, True):
             self.world.now += timedelta(minutes=1)
             self.fleet.retire(str(self.target.scope), undo=undo)
@@ -106,7 +107,7 @@ class TwoScopes(Mishaps):
         assert stale not in self.auditor.open_alerts.values(), "a corrected source stayed stale"
         self.tally["edits"] += 1
 
-    @precondition(Syncs.clusters_come_and_go)
+    @precondition(Pools.clusters_come_and_go)
     @rule(pick=PICK, home_first=st.booleans())
     def move_a_cluster_to_another_scope_and_back(self, pick, home_first):
         """On clouds whose ids name the scope, that is one cluster going and another coming."""

@@ -27,9 +27,10 @@ def hunt(guard, seeds):
     from tests.faults.history_machine import SyncsAndHistory
     from tests.faults.machine import Syncs, run
     from tests.faults.mishaps import Mishaps, TwoScopes
+    from tests.faults.pools import Pools
     from tests.faults.rig import open_rig
 
-    machines = (Syncs, Mishaps, TwoScopes, SyncsAndHistory, Deliveries)
+    machines = (Syncs, Pools, Mishaps, TwoScopes, SyncsAndHistory, Deliveries)
     machine = {each.__name__: each for each in machines}[guard.machine]
     clouds, tally = [guard.cloud] if guard.cloud else list(cloud_names()), Counter()
     with open_rig() as rig:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 from urllib.parse import parse_qsl
 
@@ -55,6 +56,9 @@ class AwsServer(HttpServer, SimCloud):
     pool_kind = "auto_scaling_group"
     machines_call = "DescribeInstances"
     sizes_call = "DescribeAutoScalingGroups"
+    shown_as = MappingProxyType(
+        {(kind, "maintenance"): "ready" for kind in ("parallelcluster", "pcs", "ray", "unclustered")}
+    )
     reservations_call = "DescribeCapacityReservations"
 
     def __init__(self, world: World) -> None:

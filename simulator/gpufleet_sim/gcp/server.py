@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import compress, cycle
+from types import MappingProxyType
 from typing import Any, TypeVar
 from zlib import crc32
 
@@ -83,6 +84,11 @@ class GcpServer(HttpServer, SimCloud):
     machine_kinds = render.MACHINE_KINDS
     pool_kind = "instance_group"
     sizes_call = "ListInstanceGroups"
+    shown_while_unused = ("gke",)
+    shown_as = MappingProxyType(
+        {(kind, "terminating"): "stopped" for kind in ("gke", "slurm", "unclustered")}
+    )
+    emptied_while_deleted = ("gke", "instance_group")
     reservations_call = "ListReservations"
 
     def __init__(self, world: World) -> None:

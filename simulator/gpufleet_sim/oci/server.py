@@ -89,6 +89,7 @@ class OciServer(HttpServer, SimCloud):
     pool_kind = clusters.INSTANCE_POOL
     machines_call = "ListInstances"
     sizes_call = "ListInstancePools"
+    shown_while_unused = (clusters.OKE,)
     reservations_call = "ListComputeCapacityReservations"
 
     def __init__(self, world: World) -> None:

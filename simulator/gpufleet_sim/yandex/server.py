@@ -65,6 +65,7 @@ class YandexServer(SimCloud):
     pool_kind = "instance_group"
     machines_call = "InstanceService.List"
     sizes_call = "InstanceGroupService.List"
+    shown_while_unused = ("managed_kubernetes", "instance_group")
     reservations_call = "ReservedInstancePoolService.List"
 
     def __init__(self, world: World) -> None:
