@@ -56,7 +56,13 @@ class Guard(NamedTuple):
     machine: str = "Syncs"
     """The smallest state machine that has the rules to catch it."""
     cloud: str | None = None
-    """If only one cloud can show it."""
+    """If only one cloud can show it, or one is enough."""
+    rules: tuple[str, ...] = ()
+    """If given, the machine has only these and `sync`, and so catches it in seconds."""
+
+
+def by(edit, *rules, machine="Syncs", cloud="yandex"):
+    return Guard(edit, machine, cloud, rules)
 
 
 @cache
@@ -86,36 +92,51 @@ def disabled(name):
 
 
 GUARDS = {
-    "a failed listing proves nothing": Guard(without_last_argument),
-    "an unread cluster keeps its records": Guard(never),
-    "a lost page fails its listing": Guard(giving("self.optional(operation, lambda: IT) or ([], None)")),
-    "a failed optional call keeps its values": Guard(always),
-    "a missing node is listed again": Guard(always),
-    "a missing cluster is listed again": Guard(always),
-    "a node that either read saw is kept": Guard(giving("{}")),
-    "a sudden vanishing is held": Guard(giving("{*previous, *nodes_by_id(previous)}")),
-    "a hold ends": Guard(giving("dict.fromkeys(ids, now)")),
-    "the head swap is conditional": Guard(without_last_argument),
-    "a first head is written only if absent": Guard(without_last_argument),
-    "a loser does not swap again": Guard(only_if("current.head.run_id == head.run_id")),
-    "a sync builds on the head that it read before fetching": Guard(
+    "a failed listing proves nothing": by(
+        without_last_argument, "sync_while_the_cloud_fails", cloud="kubernetes"
+    ),
+    "an unread cluster keeps its records": by(never, "sync_while_the_cloud_fails"),
+    "a lost page fails its listing": by(
+        giving("self.optional(operation, lambda: IT) or ([], None)"), "sync_while_the_cloud_fails"
+    ),
+    "a failed optional call keeps its values": by(always, "sync_while_optional_calls_fail", cloud="oci"),
+    "a missing node is listed again": by(always, "sync_while_pages_shift"),
+    "a missing cluster is listed again": by(always, "sync_while_pages_shift"),
+    "a node that either read saw is kept": by(giving("{}"), "sync_while_pages_shift"),
+    "a sudden vanishing is held": by(giving("{*previous, *nodes_by_id(previous)}"), "blink"),
+    "a hold ends": by(giving("dict.fromkeys(ids, now)"), "delete_cluster"),
+    "the head swap is conditional": by(without_last_argument, "sync_overtaken_by_another"),
+    "a first head is written only if absent": by(without_last_argument, "sync_overtaken_by_another"),
+    "a loser does not swap again": by(
+        only_if("current.head.run_id == head.run_id"), "sync_overtaken_by_another"
+    ),
+    "a sync builds on the head that it read before fetching": by(
         giving(
             "reconcile(self._run((start := self.ledger.head(run.scope)).head), start.head, "
             "self.ledger.snapshot(start.head), found)"
-        )
+        ),
+        "sync_overtaken_by_another",
     ),
-    "a failed write stops the commit": Guard(errors_ignored),
-    "only a winner publishes its events": Guard(giving("IT._replace(head=head)")),
-    "a repeat keeps its id": Guard(
-        giving("IT | {'Detail': json.dumps(json.loads(event) | {'id': __import__(\"uuid\").uuid4().hex})}")
+    "a failed write stops the commit": by(errors_ignored, "sync_while_the_backplane_fails"),
+    "only a winner publishes its events": by(giving("IT._replace(head=head)"), "sync_overtaken_by_another"),
+    "a repeat keeps its id": by(
+        giving("IT | {'Detail': json.dumps(json.loads(event) | {'id': __import__(\"uuid\").uuid4().hex})}"),
+        "fail_node",
     ),
-    "a refused entry stays unpublished": Guard(giving("{each.number for each, _ in codes}")),
-    "a bus that was deleted meanwhile has dropped them": Guard(skipped),
-    "the cursor is moved on the latest head": Guard(giving("IT._replace(head=at.head)")),
-    "a scope's time never runs backwards": Guard(giving("now")),
-    "an alert is raised once": Guard(giving("set()")),
-    "an alert is resolved once": Guard(
-        giving("IT._replace(open=None if alert.name == 'group.short' else alert)")
+    "a refused entry stays unpublished": by(
+        giving("{each.number for each, _ in codes}"), "bus_becomes", "fail_node"
+    ),
+    "a bus that was deleted meanwhile has dropped them": by(skipped, "bus_becomes", "fail_node"),
+    "the cursor is moved on the latest head": by(
+        giving("IT._replace(head=at.head)"), "sync_overtaken_by_another"
+    ),
+    "a scope's time never runs backwards": by(giving("now"), "clock_steps_back"),
+    "an alert is raised once": by(giving("set()"), "sync_while_the_cloud_fails", "fail_node"),
+    "an alert is resolved once": by(
+        giving("IT._replace(open=None if alert.name == 'group.short' else alert)"),
+        "lose_machines_of_a_pool",
+        "time_passes",
+        machine="Pools",
     ),
     "an unwanted node's incident ends": Guard(giving("set()")),
     "a failed read starts each hold afresh": Guard(giving("last.missing")),
@@ -140,11 +161,15 @@ GUARDS = {
     "a silence holds an alert back": Guard(giving("False"), "Deliveries"),
     "a silenced alert is kept for later": Guard(skipped, "Deliveries"),
     "a subscription with another filter or target has its own cursor": Guard(giving("''"), "Deliveries"),
-    "a missing reservation is listed again": Guard(never),
-    "an unread reservation is kept": Guard(never),
-    "a missing machine is listed again": Guard(never, "Pools"),
-    "a missing pool is listed again": Guard(never, "Pools"),
-    "a machine that another scope has is not lost": Guard(giving("{}"), "TwoScopes", "yandex"),
+    "a missing reservation is listed again": by(never, "reserve_capacity"),
+    "an unread reservation is kept": by(never, "reserve_capacity"),
+    "a missing machine is listed again": by(never, "sync_while_the_pages_of_machines_shift", machine="Pools"),
+    "a missing pool is listed again": by(
+        never, "sync_while_the_pages_of_pools_fail", machine="Pools", cloud="gcp"
+    ),
+    "a machine that another scope has is not lost": by(
+        giving("{}"), "move_a_cluster_to_another_scope_and_back", machine="TwoScopes"
+    ),
     "a gap is recorded": Guard(skipped, "SyncsAndHistory"),
     "cleaning spares a sync in flight": Guard(giving("True"), "SyncsAndHistory"),
 }

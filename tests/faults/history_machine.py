@@ -76,6 +76,10 @@ class SyncsAndHistory(Mishaps):
         objects.pop(key) if is_deleted else objects.update({key: b"ruined"})
         assert all(fault.mended for fault in fleet.repair(apply=True)), f"{key} was not mended"
         assert fleet.repair() == [], f"the repair of {key} left damage"
+        if key == head["snapshot"] == head["baseline"]:  # Only the cloud can replace the first and only one.
+            assert [each.name for each in fleet.engine.sync(self.target).events] == ["sync.baseline"]
+            assert [node.id for node in fleet.nodes()] == [node.id for node in inventory[0]]
+            return
         assert (fleet.nodes(), fleet.reservations()) == inventory, (
             f"the repair of {key} changed the inventory"
         )

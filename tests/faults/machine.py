@@ -17,7 +17,7 @@ from gpufleet.store.evidence import add_evidence
 from gpufleet.support.threads import start
 from gpufleet_sim.weather import Fault
 from tests.faults.auditor import BUS, INTERVAL, Auditor, audit, is_record_event, is_reservation_event, name_of
-from tests.faults.fleet_changes import LONE, PICK, FleetChanges, choose, kind_of
+from tests.faults.fleet_changes import PICK, FleetChanges, choose, kind_of
 from tests.faults.rig import REFUSALS, await_stragglers
 
 DAY = timedelta(days=1)
@@ -68,9 +68,6 @@ class Syncs(FleetChanges):
     def start(self):
         self.create_cluster(3)
         self.create_cluster(2)
-        if self.has_machines():
-            self.add_cluster(3, self.server.pool_kind)
-            self.add_cluster(1, LONE)
         self.tally["steps"] -= 1  # this is none, but invariants run after it
 
     @invariant()
@@ -128,16 +125,21 @@ class Syncs(FleetChanges):
     @rule(pick=PICK, node=st.integers(0, 2), look=st.sampled_from([1, 2]), unlisted=st.booleans())
     def sync_while_pages_shift(self, pick, node, look, unlisted):
         """One look misses a node, and perhaps one listing misses its cluster."""
-        if self.moved and not self.is_settled:
-            self.settle()  # Only the cluster that had a node is listed again for it.
-        if cluster := choose(self.world.clusters, pick):
-            if look == 2 and cluster.nodes:  # There is a second look only if the first lacks something.
-                self.world.replace(cluster, cluster.nodes[-1], "ready")
-                self.changed()
-            self.weather.omit(*self._listing_of(cluster), [node], [look])
-            if unlisted:
-                self.weather.omit(self.server.list_call, None, [self.world.clusters.index(cluster)], [1])
-            self._sync()
+        if not (cluster := choose(self.world.clusters, pick)):
+            return
+        # Only the cluster that had a node is listed again for it, so a move must have been seen.
+        if was_settled := bool(look == 2 or unlisted or self.moved):
+            self.settle()
+        if look == 2 and cluster.nodes:  # There is a second look only if the first lacks something.
+            self.world.remove(cluster, cluster.nodes[-1])
+            self.changed()
+        self.weather.omit(*self._listing_of(cluster), [node % max(1, len(cluster.nodes))], [look])
+        if unlisted and not kind_of(cluster):
+            managed = [each for each in self.world.clusters if not kind_of(each)]
+            self.weather.omit(self.server.list_call, None, [managed.index(cluster)], [1])
+        self._sync()
+        is_held = was_settled and self.auditor.is_holding
+        assert not is_held or not cluster.nodes, "what only one look missed was held"
 
     @rule(pick=PICK, missing=st.sampled_from(["cluster", 8, 3, 7]), between=st.sampled_from(_UNREADABLE))
     def blink(self, pick, missing, between):

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from functools import partialmethod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -33,15 +34,26 @@ def hunt(guard, seeds):
     machines = (Syncs, Pools, Mishaps, TwoScopes, SyncsAndHistory, Deliveries)
     machine = {each.__name__: each for each in machines}[guard.machine]
     clouds, tally = [guard.cloud] if guard.cloud else list(cloud_names()), Counter()
-    with open_rig() as rig:
+    size = {"runs": 4, "steps": 50}
+    if guard.rules:
+        machine, size = _with_only(machine, {"sync", *guard.rules}), {"runs": 4, "steps": 8}
+    with open_rig(*clouds) as rig:
         gc.freeze()  # or each full collection walks the SDKs
         try:
             for seed in seeds:
-                run(machine, rig, clouds[seed % len(clouds)], runs=4, steps=50, seed_number=seed, tally=tally)
+                run(machine, rig, clouds[seed % len(clouds)], **size, seed_number=seed, tally=tally)
         except* AssertionError as broken:
             print(f"{seed} within {tally['steps']:,} steps: {str(broken.exceptions[0]).splitlines()[0]}")
             sys.exit(_BROKEN)
     print(f"after {tally['steps']:,} steps")
+
+
+def _with_only(machine, rules):
+    """Its other rules become plain methods, since rules call one another."""
+    functions = {each.function.__name__: each.function for each in machine.setup_state().rules}
+    assert rules <= functions.keys(), f"{machine.__name__} lacks some of {rules}"
+    plain = {name: partialmethod(function) for name, function in functions.items() if name not in rules}
+    return type(machine.__name__, (machine,), plain)
 
 
 def _hunted(name, seeds, source):

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from hypothesis import strategies as st
-from hypothesis.stateful import precondition, rule
+from hypothesis.stateful import initialize, precondition, rule
 
 from tests.faults.auditor import RESOLUTIONS, is_record_event, name_of
 from tests.faults.fleet_changes import LONE, PICK, choose
@@ -13,6 +13,13 @@ _FAULTS = st.sampled_from(["denied", "html"])
 
 
 class Pools(Syncs):
+    @initialize()
+    def start(self):
+        super().start()
+        if self.has_machines():
+            self.add_cluster(3, self.server.pool_kind)
+            self.add_cluster(1, LONE)
+
     @precondition(Syncs.has_machines)
     @rule(pick=PICK, fault=_FAULTS, sizes=st.lists(st.sampled_from([4, 0, 1, 6]), min_size=1, max_size=2))
     def resize_while_the_sizes_call_fails(self, pick, fault, sizes):

@@ -125,7 +125,7 @@ class ForgetfulWeather(Weather):
 class Rig:
     """Shared by every run of a machine, since starting servers and clients costs more than a run does."""
 
-    def __init__(self, stack, folder):
+    def __init__(self, stack, folder, clouds):
         self.world = World()
         self.backplane = stack.enter_context(TrappedBackplane(self.world.clock))
         stack.callback(os.environ.update, AWS_ENDPOINT_URL=os.environ["AWS_ENDPOINT_URL"])
@@ -133,7 +133,7 @@ class Rig:
         self.backplane.reset()
         self.peers = stack.enter_context(Peers())
         self.harnesses, self.targets, self._variants = {}, {}, {}
-        for cloud in cloud_names():
+        for cloud in clouds:
             server = stack.enter_context(simulate(cloud, self.world))
             server.weather = ForgetfulWeather()
             (folder / cloud).mkdir()
@@ -173,6 +173,6 @@ def await_stragglers():
 
 
 @contextmanager
-def open_rig():
+def open_rig(*clouds):
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        yield Rig(stack, Path(folder))
+        yield Rig(stack, Path(folder), clouds or cloud_names())

@@ -25,14 +25,14 @@ def test_the_guarantees_hold_among_faults(rig, seed, cloud):
     assert done["syncs"] > 10 and done["events"]
 
 
-@pytest.mark.parametrize(("seed", "cloud"), list(enumerate(cloud_names())))
-def test_the_guarantees_hold_through_compactions(rig, seed, cloud):
-    done = run(SyncsAndHistory, rig, cloud, runs=2, steps=10, seed_number=seed)
+def test_the_guarantees_hold_through_compactions(rig):
+    """A compaction is slow and knows no cloud, so only the soak takes each in turn."""
+    done = run(SyncsAndHistory, rig, "yandex", runs=2, steps=10, seed_number=4)
     assert done["compactions"] and done["figures"] and done["repairs"]
 
 
 def test_subscriptions_get_what_they_are_owed_among_faults(rig):
-    done = run(Deliveries, rig, "yandex", runs=3, steps=15, seed_number=1)
+    done = run(Deliveries, rig, "yandex", runs=3, steps=22, seed_number=1)
     assert done["syncs with no bus"] > 10 and done["events delivered directly"]
 
 
