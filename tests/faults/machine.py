@@ -7,9 +7,8 @@ from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
-from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import initialize, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from gpufleet.clouds import cloud_named
 from gpufleet.model.evidence import Evidence
@@ -425,20 +424,3 @@ class Syncs(FleetChanges):
         reserved = {each["name"]: each["reserved_nodes"] for each in self.auditor.reservations.values()}
         assert self._lasting_reservations().items() <= reserved.items(), otherwise
         assert reserved.keys() <= {each.name for each in self.world.reservations}, otherwise
-
-
-def run(machine, rig, cloud, *, runs, steps, seed_number=0, tally=None):
-    """Raises on the first broken invariant, with the steps that led there. Returns what was done."""
-    tally = Counter() if tally is None else tally
-    chosen = settings(
-        max_examples=runs,
-        stateful_step_count=steps,
-        deadline=None,
-        database=None,
-        # Threads race, so a replay may differ, and shrinking would be slow and unsure.
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-    )
-    run_state_machine_as_test(seed(seed_number)(lambda: machine(rig, cloud, tally)), settings=chosen)
-    return tally

@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from functools import partialmethod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,17 +25,18 @@ def hunt(guard, seeds):
     from gpufleet.clouds import cloud_names
     from tests.faults.deliveries import Deliveries
     from tests.faults.history_machine import SyncsAndHistory
-    from tests.faults.machine import Syncs, run
+    from tests.faults.machine import Syncs
     from tests.faults.mishaps import Mishaps, TwoScopes
     from tests.faults.pools import Pools
     from tests.faults.rig import open_rig
+    from tests.faults.runs import run, with_only
 
     machines = (Syncs, Pools, Mishaps, TwoScopes, SyncsAndHistory, Deliveries)
     machine = {each.__name__: each for each in machines}[guard.machine]
     clouds, tally = [guard.cloud] if guard.cloud else list(cloud_names()), Counter()
     size = {"runs": 4, "steps": 50}
     if guard.rules:
-        machine, size = _with_only(machine, {"sync", *guard.rules}), {"runs": 4, "steps": 8}
+        machine, size = with_only(machine, "sync", *guard.rules), {"runs": 4, "steps": 8}
     with open_rig(*clouds) as rig:
         gc.freeze()  # or each full collection walks the SDKs
         try:
@@ -46,14 +46,6 @@ def hunt(guard, seeds):
             print(f"{seed} within {tally['steps']:,} steps: {str(broken.exceptions[0]).splitlines()[0]}")
             sys.exit(_BROKEN)
     print(f"after {tally['steps']:,} steps")
-
-
-def _with_only(machine, rules):
-    """Its other rules become plain methods, since rules call one another."""
-    functions = {each.function.__name__: each.function for each in machine.setup_state().rules}
-    assert rules <= functions.keys(), f"{machine.__name__} lacks some of {rules}"
-    plain = {name: partialmethod(function) for name, function in functions.items() if name not in rules}
-    return type(machine.__name__, (machine,), plain)
 
 
 def _hunted(name, seeds, source):

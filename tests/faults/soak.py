@@ -10,9 +10,9 @@ from gpufleet.clouds import cloud_names
 from gpufleet_sim.environment import seal_this_process
 from tests.faults.deliveries import Deliveries
 from tests.faults.history_machine import SyncsAndHistory
-from tests.faults.machine import run
 from tests.faults.mishaps import TwoScopes
 from tests.faults.rig import open_rig
+from tests.faults.runs import run
 
 
 def main():

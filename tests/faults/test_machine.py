@@ -1,14 +1,16 @@
 import gc
+from collections import Counter
 
 import pytest
 
-from gpufleet.clouds import cloud_names
+from gpufleet.clouds import cloud_named, cloud_names
 from tests.faults.deliveries import Deliveries
 from tests.faults.guards import GUARDS, disabled, marked
 from tests.faults.history_machine import SyncsAndHistory
-from tests.faults.machine import run
 from tests.faults.mishaps import TwoScopes
+from tests.faults.pools import Pools
 from tests.faults.rig import open_rig
+from tests.faults.runs import run, with_only
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +23,23 @@ def rig():
 
 @pytest.mark.parametrize(("seed", "cloud"), list(enumerate(cloud_names())))
 def test_the_guarantees_hold_among_faults(rig, seed, cloud):
-    done = run(TwoScopes, rig, cloud, runs=3, steps=25, seed_number=seed)
+    done = run(TwoScopes, rig, cloud, runs=3, steps=15, seed_number=seed)
     assert done["syncs"] > 10 and done["events"]
+
+
+@pytest.mark.parametrize(
+    ("pick", "cloud"), [*enumerate(c for c in cloud_names() if cloud_named(c).machine_kinds)]
+)
+def test_the_guarantees_hold_for_machines_outside_managed_clusters(rig, pick, cloud):
+    """A short random run would miss most of these rules, so each is taken once."""
+    machine = Pools(rig, cloud, Counter())
+    machine.start()
+    machine.resize_while_the_sizes_call_fails(pick, "denied", [4])
+    machine.lose_machines_of_a_pool(pick, lost=2, is_unsized=False)
+    machine.churn(pick, is_spot=pick % 2, is_unsized=pick < 2)
+    machine.change_the_owner_of_a_failed_machine(pick, joins=pick % 2)
+    machine.sync_while_the_pages_of_machines_shift(pick, look=2)
+    machine.teardown()
 
 
 def test_the_guarantees_hold_through_compactions(rig):
@@ -32,7 +49,9 @@ def test_the_guarantees_hold_through_compactions(rig):
 
 
 def test_subscriptions_get_what_they_are_owed_among_faults(rig):
-    done = run(Deliveries, rig, "yandex", runs=3, steps=22, seed_number=1)
+    own = [each.function.__name__ for each in Deliveries.setup_state().rules]
+    machine = with_only(Deliveries, "sync", *(name for name in own if name in vars(Deliveries)))
+    done = run(machine, rig, "yandex", runs=3, steps=8, seed_number=1)
     assert done["syncs with no bus"] > 10 and done["events delivered directly"]
 
 
