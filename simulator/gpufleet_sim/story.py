@@ -43,6 +43,10 @@ class Story:
         world.add_cluster("yandex", "speech", 12, labels={"team": "speech"})
         self._finetune = world.add_cluster("gcp", "finetune", 16, labels={"team": "vision"})
         self._lab = world.add_cluster("kubernetes", "lab", 8, labels={"team": "speech"})
+        serving = world.add_cluster("aws", "serving", 4, kind="eks", labels={"team": "vision"})
+        world.add_reservation("aws", "serving-reserve", 8, used_by=serving, labels={"team": "vision"})
+        self._forgotten = world.add_cluster("aws", "lone", 1, kind="unclustered", machine_type="p4d.24xlarge")
+        self._forgotten.nodes[0].labels["Name"] = "old-experiment"
         self.health_events: list[dict[str, Any]] = []
         """What HyperPod has sent to EventBridge, for the listener to take."""
 
@@ -61,7 +65,9 @@ class Story:
                     world.fail(node, "The rack lost power")
                     repairs.append((hour + 4, self._rack, node))
             elif 0 < hour < hours - 6 and world.random.random() < 0.2:
-                cluster = world.random.choice(world.clusters)
+                cluster = world.random.choice(
+                    [each for each in world.clusters if each is not self._forgotten]
+                )
                 node = world.random.choice(cluster.nodes)
                 if node.state == "ready":
                     self._break(cluster, node, world.random.choice(_REASONS))
@@ -76,7 +82,10 @@ class Story:
             self.world.now += _SCENE
 
     def _break(self, cluster: SimCluster, node: SimNode, reason: str) -> None:
-        if cluster.cloud == "aws":  # Its API shows no fault and no reason, only the repair.
+        if cluster in (
+            self._pretrain,
+            self._evals,
+        ):  # HyperPod's API shows no fault and no reason, only the repair.
             Life(self.world, cluster).start_repair(node)
         else:
             self.world.fail(node, reason)

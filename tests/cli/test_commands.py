@@ -239,6 +239,9 @@ def test_the_demo_tells_its_story_and_leaves_a_store(gpufleet, tmp_path):
     assert "Unhealthy (repair action: Replace)" in with_event
     status = gpufleet("status", "-c", "gpufleet-demo/gpufleet.toml", "-o", "json").json
     assert {total["cloud"] for total in status["gpus"]} == {"aws", "gcp", "kubernetes", "oci", "yandex"}
+    assert [(each["used_gpus"], each["idle_gpus"]) for each in status["idle"]] == [(32, 32)]
+    for kind, name in (("eks", "serving"), ("unclustered", "old-experiment")):
+        assert name in gpufleet("nodes", "--kind", kind, "-c", "gpufleet-demo/gpufleet.toml").out
 
 
 def test_the_demo_deletes_nothing_that_is_not_its_own(gpufleet, tmp_path):
