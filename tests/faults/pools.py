@@ -96,14 +96,15 @@ class Pools(Syncs):
     @precondition(Syncs.has_machines)
     @rule(pick=PICK, look=st.sampled_from([1, 2]))
     def sync_while_the_pages_of_machines_shift(self, pick, look):
-        """One look misses a machine. There is a second only if another is really gone."""
+        """One look misses every other machine. There is a second only if one is really gone."""
         pool = self._sound_pool(pick, 3)
         self.settle()
         if look == 2:
             self.world.resize(pool, 2)
             self.changed()
-        self.weather.omit(self.server.machines_call, None, [pick % 4], [look])
+        self.weather.omit(self.server.machines_call, None, range(pick % 2, 99, 2), [look])
         self._sync()
+        assert not self.auditor.is_holding, "what only one look missed was held"
         self.tally["missed machines"] += 1
 
     @precondition(Syncs.has_machines)

@@ -12,6 +12,8 @@ from tests.faults.pools import Pools
 from tests.faults.rig import open_rig
 from tests.faults.runs import run, with_only
 
+WITH_MACHINES = [name for name in cloud_names() if cloud_named(name).machine_kinds]
+
 
 @pytest.fixture(scope="module")
 def rig():
@@ -27,9 +29,7 @@ def test_the_guarantees_hold_among_faults(rig, seed, cloud):
     assert done["syncs"] > 10 and done["events"]
 
 
-@pytest.mark.parametrize(
-    ("pick", "cloud"), [*enumerate(c for c in cloud_names() if cloud_named(c).machine_kinds)]
-)
+@pytest.mark.parametrize(("pick", "cloud"), list(enumerate(WITH_MACHINES)))
 def test_the_guarantees_hold_for_machines_outside_managed_clusters(rig, pick, cloud):
     """A short random run would miss most of these rules, so each is taken once."""
     machine = Pools(rig, cloud, Counter())
@@ -43,8 +43,15 @@ def test_the_guarantees_hold_for_machines_outside_managed_clusters(rig, pick, cl
 
 
 def test_the_guarantees_hold_through_compactions(rig):
-    """A compaction is slow and knows no cloud, so only the soak takes each in turn."""
-    done = run(SyncsAndHistory, rig, "yandex", runs=2, steps=10, seed_number=4)
+    """A compaction is slow and knows no cloud, so the random runs on each are left to the soak."""
+    machine = SyncsAndHistory(rig, "yandex", done := Counter())
+    machine.start()
+    machine.lose_machines_of_a_pool(0, lost=1, is_unsized=False)
+    machine.hours_pass(3)
+    machine.compact(("PUT tables", 2), "crash after")
+    machine.sync_overtaken_by_a_compaction(("PUT heads", 0), pick=0)
+    machine.choose_the_final_loss("changes", pick=1, is_deleted=False)
+    machine.teardown()
     assert done["compactions"] and done["figures"] and done["repairs"]
 
 
