@@ -24,12 +24,14 @@ def test_the_committed_schemas_are_up_to_date(tmp_path):
 
 def test_real_events_records_and_configs_fit_their_schemas(harness_for, world):
     clouds = ("aws", "oci", "yandex", "gcp")
-    harness = harness_for(*clouds, interval="1m")
+    lab = world.add_cluster("kubernetes", "lab")
+    harness = harness_for(*clouds, "kubernetes", interval="1m")
     events = harness.events()
     for cloud in clouds:
         world.add_cluster(cloud, "train", 1)
+    world.resize(lab, 1)
     events += harness.events()
-    assert len(events) == 16
+    assert len(events) == 19
     for event in map(json.loads, (event.model_dump_json() for event in events)):
         validator("event").validate(event)
         if record := event["data"]["record"]:

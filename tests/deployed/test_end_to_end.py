@@ -163,7 +163,9 @@ def test_the_deployed_stack_syncs_on_schedule_and_on_an_event_and_the_cli_reads_
 
     stored = deployed.client("s3").list_objects_v2(Bucket="fleet-bucket", Prefix="fleet/snapshots/")
     snapshots = {head.chain.snapshot for head in Fleet.load(config_file).ledger.heads()}
-    assert len(snapshots) == 4 and snapshots < {o["Key"].removeprefix("fleet/") for o in stored["Contents"]}
+    assert len(snapshots) == len(CLOUDS) and snapshots < {
+        o["Key"].removeprefix("fleet/") for o in stored["Contents"]
+    }
     nodes = json.loads(run(sys.executable, "-m", "gpufleet", "nodes", "--config", config_file, "-o", "json"))
     assert sorted(node["cloud"] for node in nodes) == sorted(CLOUDS * 3)
     assert [node["cloud"] for node in nodes if node["state"] == "failed"] == ["aws"]
