@@ -24,7 +24,8 @@ def test_a_cluster_that_drips_holds_up_no_removal_in_the_others(harness_for, wor
     harness.configure(deadline="4s")
 
     errors = [error for result in harness.sync_all() for error in result.errors]
-    assert [error.partition(":")[0] for error in errors] == ["cluster dripping"] * 4
+    # On Google, a zone's one listing serves its clusters and its lone machines alike.
+    assert sorted(error.partition(":")[0] for error in errors) == ["ListInstances", *["cluster dripping"] * 3]
     nodes = Counter((node.cluster_name, node.stale) for node in harness.fleet.nodes())
     # Yandex has no desired size to explain the node that left, which may be in the dripping cluster.
     assert nodes == {("dripping", True): 4 * 3, ("shrinking", False): 4 * 2, ("shrinking", True): 1}
