@@ -82,13 +82,17 @@ def unread(q: Question) -> str:
     return f"unread AS ({in_periods(q, rows, ['scope', *PLACES])})"
 
 
-def held_nodes(q: Question) -> str:
-    """`held_nodes`: those alike in all that is asked are one row. Most last all day, so few remain."""
+def held_nodes(q: Question, names_unready: bool = False) -> str:
+    """`held_nodes`: those alike in all that is asked are one row. Most last all day, so few remain.
+
+    With `names_unready`, a node that is not ready has its `id`. Only such a node can have an open incident.
+    """
+    id = "CASE WHEN state <> 'ready' THEN id END" if names_unready else NO_TEXT
     return f"""held_nodes AS (
-        SELECT {q.trait_columns()}{MEMBER}, count(*) AS members FROM (
-            SELECT {q.traits()}scope, cluster_id, dt, valid_from AS t0, valid_to AS t1
+        SELECT {q.trait_columns()}{MEMBER}, id, count(*) AS members FROM (
+            SELECT {q.traits()}scope, cluster_id, dt, valid_from AS t0, valid_to AS t1, {id} AS id
             FROM node_history WHERE {q.days} AND {HELD}) versions
-        GROUP BY {q.trait_columns()}{MEMBER})"""
+        GROUP BY {q.trait_columns()}{MEMBER}, id)"""
 
 
 def incidents_within(q: Question, columns: Iterable[str]) -> str:
@@ -114,12 +118,11 @@ def members(q: Question) -> str:
     covered = f"""SELECT m.*, greatest(m.t0, coalesce(valid_from, m.t1)) AS c0,
             least(m.t1, coalesce(valid_to, m.t1)) AS c1
         FROM outage_days m LEFT JOIN (
-            SELECT incident_id, dt, valid_from, valid_to
-            FROM (SELECT scope, id, dt, valid_from, valid_to FROM {unready_nodes(q)}) n
+            SELECT incident_id, dt, t0 AS valid_from, t1 AS valid_to FROM held_nodes n
             JOIN ({NODES_OF_INCIDENTS}) i ON i.scope = n.scope AND i.id = n.id
         ) c ON c.incident_id = m.incident_id AND c.dt = m.dt AND valid_from < m.t1 AND m.t0 < valid_to"""
     stateless = listed(NO_TEXT if name == "state" else f'"{name}"' for name in q.trait_names)
-    return f"""{held_nodes(q)},
+    return f"""{held_nodes(q, names_unready=True)},
     {outage_days(q, ["incident_id"])},
     present AS (
         SELECT {q.trait_columns()}{MEMBER}, members, 'held' AS role FROM held_nodes
@@ -132,11 +135,6 @@ def members(q: Question) -> str:
         UNION ALL
         SELECT {stateless}{MEMBER}, wanted_nodes - filled, 'unfilled'
         FROM levels WHERE wanted_nodes > filled)"""
-
-
-def unready_nodes(q: Question) -> str:
-    """Only such a node can have an open incident."""
-    return f"node_history WHERE {q.days} AND state <> 'ready' AND {HELD}"
 
 
 def levels(q: Question, source: str = "held_nodes", has_names: bool = True) -> str:

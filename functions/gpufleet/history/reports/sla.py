@@ -65,6 +65,7 @@ def _stretches(q: Question) -> str:
     A successor may arrive early, so its own time begins once the incident that it ends has closed.
     """
     of_a_node = f"{q.traits()}id AS node_id, instance_id, scope, cluster_id, dt, valid_from, valid_to"
+    held = f"node_history WHERE {q.days} AND {HELD}"
     no_incident = listed([NO_TEXT] * 3)
     return f"""lines AS (
         SELECT scope, id AS node_id, first_node_id AS line,
@@ -83,11 +84,11 @@ def _stretches(q: Question) -> str:
             UNION ALL
             SELECT {q.trait_columns()}node_id, instance_id, {no_incident}scope, cluster_id, dt,
                 valid_from, valid_to, 1
-            FROM (SELECT {of_a_node} FROM node_history WHERE {q.days} AND {HELD}) held
+            FROM (SELECT {of_a_node} FROM {held}) held
             UNION ALL
             SELECT {q.trait_columns("n.")}n.node_id, n.instance_id, {no_incident}n.scope, n.cluster_id, n.dt,
                 greatest(valid_from, t0), least(valid_to, t1), -1
-            FROM (SELECT {of_a_node} FROM {intervals.unready_nodes(q)}) n JOIN outage_days o
+            FROM (SELECT {of_a_node} FROM {held} AND state <> 'ready') n JOIN outage_days o
                 ON o.scope = n.scope AND o.node_id = n.node_id AND o.dt = n.dt
                 AND valid_from < t1 AND t0 < valid_to
         ) parts LEFT JOIN lines USING (scope, node_id)
