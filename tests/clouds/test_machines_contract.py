@@ -179,6 +179,16 @@ def test_a_scale_down_that_the_sizes_cannot_show_is_no_incident(synced, world, s
     assert [group.desired_nodes for group in synced.fleet.groups(cluster="pool")] == [None]
 
 
+def test_a_pool_that_empties_after_its_size_was_lost_is_not_removed(synced, world, server, pool):
+    synced.weather.inject("denied", server.sizes_call)
+    for size in (6, 0, 0, 0):
+        world.resize(pool, size)
+        assert "cluster.removed" not in synced.names()
+    synced.weather.clear()
+    synced.events()
+    assert [group.desired_nodes for group in synced.fleet.groups(cluster="pool")] == [0]
+
+
 def test_machines_that_a_wider_config_shows_arrive_and_leave_with_the_cause_config(harness_for, cloud, pool):
     harness = harness_for(cloud)
     harness.configure({"kinds": list(cloud_named(cloud).kinds)})

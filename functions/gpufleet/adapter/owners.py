@@ -170,8 +170,9 @@ class Owners:
                 return last.model_copy(
                     update={name: fields[name] for name in (*_SHARED_FIELDS, "cluster_name")}
                 )
-            # A pool that has just lost every machine may be known by nothing but this record.
-            is_there = nodes or (last and last.desired_nodes)
+            # A pool that has just lost every machine may be known by nothing but this record. Where the call
+            # has never answered, the group was made from tags, and goes with its nodes.
+            is_there = nodes or (last and failed.name not in cluster.pending)
             return (
                 mark_pending(Group.model_validate({"role": "compute"} | fields), failed) if is_there else None
             )
