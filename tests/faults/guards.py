@@ -104,7 +104,7 @@ GUARDS = {
     "a missing cluster is listed again": by(always, "sync_while_pages_shift"),
     "a node that either read saw is kept": by(giving("{}"), "sync_while_pages_shift"),
     "a sudden vanishing is held": by(giving("{*previous, *nodes_by_id(previous)}"), "blink"),
-    "a hold ends": by(giving("dict.fromkeys(ids, now)"), "delete_cluster"),
+    "a hold ends": by(giving("dict.fromkeys(ids, now)"), "lose_every_node_amid_frequent_syncs"),
     "the head swap is conditional": by(without_last_argument, "sync_overtaken_by_another"),
     "a first head is written only if absent": by(without_last_argument, "sync_overtaken_by_another"),
     "a loser does not swap again": by(

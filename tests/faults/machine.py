@@ -171,6 +171,16 @@ class Syncs(FleetChanges):
         self.sync()
         self.tally["blinks"] += 1
 
+    @rule(pick=PICK)
+    def lose_every_node_amid_frequent_syncs(self, pick):
+        """No two of them are half an interval apart, and still the hold must end."""
+        cluster = self.sound_cluster(pick, 2)
+        self.settle()
+        cluster.groups[0].nodes.clear()
+        self.changed()
+        for _ in range(3):
+            self.clean_sync(minutes=2)
+
     @precondition(lambda self: self.nodes_can_move() and len(self.world.clusters) > 1)
     @rule(pick=PICK)
     def move_node_into_an_unreadable_cluster(self, pick):

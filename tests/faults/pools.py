@@ -29,7 +29,8 @@ class Pools(Syncs):
             for size in sorted(sizes, reverse=True):  # Down and up again may look like a replacement.
                 self.world.resize(pool, size)
                 self.changed()
-                self._sync_without_sizes(fault)
+                for _ in range(1 if size > 3 else 2):  # A steep fall is held at first.
+                    self._sync_without_sizes(fault)
             self.settle()
         self.tally["unseen resizes"] += 1
 
