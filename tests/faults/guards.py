@@ -53,16 +53,14 @@ def giving(expression):
 
 class Guard(NamedTuple):
     edit: Callable
-    machine: str = "Syncs"
-    """The smallest state machine that has the rules to catch it."""
-    cloud: str | None = None
-    """If only one cloud can show it, or one is enough."""
-    rules: tuple[str, ...] = ()
-    """If given, the machine has only these and `sync`, and so catches it in seconds."""
+    rules: tuple[str, ...]
+    """The rules that reach it. With only these and `sync`, a machine catches it in seconds."""
+    machine: str
+    cloud: str
 
 
 def by(edit, *rules, machine="Syncs", cloud="yandex"):
-    return Guard(edit, machine, cloud, rules)
+    return Guard(edit, rules, machine, cloud)
 
 
 @cache
@@ -138,29 +136,51 @@ GUARDS = {
         "time_passes",
         machine="Pools",
     ),
-    "an unwanted node's incident ends": Guard(giving("set()")),
-    "a failed read starts each hold afresh": Guard(giving("last.missing")),
-    "a quarter of a group is held": Guard(never),
-    "a node that may be in an unread cluster is kept": Guard(giving("{}")),
-    "an event that the cursor passes over is set aside": Guard(skipped),
-    "alerts go first": Guard(giving("deque(events)")),
-    "a wrong leap is rewound": Guard(never, "Mishaps"),
-    "an edited source remembers its scopes": Guard(giving("{}"), "TwoScopes"),
-    "a sync whose settings differ from the stack's is refused": Guard(skipped, "Mishaps"),
-    "the shorter of two intervals applies": Guard(
-        giving("timedelta(seconds=self.interval_seconds)"), "SyncsAndHistory"
+    "an unwanted node's incident ends": by(giving("set()"), "fail_node", "delete_cluster"),
+    "a failed read starts each hold afresh": by(giving("last.missing"), "blink"),
+    "a quarter of a group is held": by(never, "blink"),
+    "a node that may be in an unread cluster is kept": by(
+        giving("{}"), "move_node_into_an_unreadable_cluster"
     ),
-    "a rewound commit is read with its corrected times": Guard(never, "SyncsAndHistory"),
-    "a listing proves absence only for its own clusters": Guard(never, cloud="oci"),
-    "evidence that is older than the last word on its machine is ignored": Guard(giving("True"), cloud="aws"),
-    "a subscription is enrolled before the commit": Guard(skipped, "Deliveries"),
-    "what a target has not taken is set aside": Guard(giving("set_aside(self.kept)"), "Deliveries"),
-    "a refused event holds up no other": Guard(always, "Deliveries"),
-    "a resolution never overtakes its alert": Guard(never, "Deliveries"),
-    "a resolution goes only to whoever got its alert": Guard(always, "Deliveries"),
-    "a silence holds an alert back": Guard(giving("False"), "Deliveries"),
-    "a silenced alert is kept for later": Guard(skipped, "Deliveries"),
-    "a subscription with another filter or target has its own cursor": Guard(giving("''"), "Deliveries"),
+    "an event that the cursor passes over is set aside": by(skipped, "bus_becomes", "fail_node"),
+    "alerts go first": by(giving("deque(events)"), "sync_a_burst"),
+    "a wrong leap is rewound": by(never, "sync_a_year_ahead", machine="Mishaps"),
+    "an edited source remembers its scopes": by(giving("{}"), "edit_the_source", machine="TwoScopes"),
+    "a sync whose settings differ from the stack's is refused": by(
+        skipped, "stray_sync_with_other_settings", machine="Mishaps"
+    ),
+    "the shorter of two intervals applies": by(
+        giving("timedelta(seconds=self.interval_seconds)"),
+        "stray_sync_with_other_settings",
+        machine="SyncsAndHistory",
+    ),
+    "a rewound commit is read with its corrected times": by(
+        never, "sync_a_year_ahead", machine="SyncsAndHistory"
+    ),
+    "a listing proves absence only for its own clusters": by(never, "blink", cloud="oci"),
+    "evidence that is older than the last word on its machine is ignored": by(
+        giving("True"), "report_a_fault_after_its_repair", cloud="aws"
+    ),
+    "a subscription is enrolled before the commit": by(
+        skipped, "sync_with_no_bus_while_the_store_fails", machine="Deliveries"
+    ),
+    "what a target has not taken is set aside": by(
+        giving("set_aside(self.kept)"), "a_target_is_down_for_a_day", machine="Deliveries"
+    ),
+    "a refused event holds up no other": by(
+        always, "a_target_always_refuses_what_a_failure_brings", machine="Deliveries"
+    ),
+    "a resolution never overtakes its alert": by(
+        never, "a_target_always_refuses_what_a_failure_brings", machine="Deliveries"
+    ),
+    "a resolution goes only to whoever got its alert": by(
+        always, "a_silence_begins_or_ends", "sync_with_no_bus", machine="Deliveries"
+    ),
+    "a silence holds an alert back": by(giving("False"), "a_silence_begins_or_ends", machine="Deliveries"),
+    "a silenced alert is kept for later": by(skipped, "a_silence_begins_or_ends", machine="Deliveries"),
+    "a subscription with another filter or target has its own cursor": by(
+        giving("''"), "stray_sync_with_another_filter", machine="Deliveries"
+    ),
     "a missing reservation is listed again": by(never, "reserve_capacity"),
     "an unread reservation is kept": by(never, "reserve_capacity"),
     "a missing machine is listed again": by(never, "sync_while_the_pages_of_machines_shift", machine="Pools"),
@@ -170,6 +190,8 @@ GUARDS = {
     "a machine that another scope has is not lost": by(
         giving("{}"), "move_a_cluster_to_another_scope_and_back", machine="TwoScopes"
     ),
-    "a gap is recorded": Guard(skipped, "SyncsAndHistory"),
-    "cleaning spares a sync in flight": Guard(giving("True"), "SyncsAndHistory"),
+    "a gap is recorded": by(skipped, "hours_pass", machine="SyncsAndHistory"),
+    "cleaning spares a sync in flight": by(
+        giving("True"), "sync_overtaken_by_a_compaction", machine="SyncsAndHistory"
+    ),
 }

@@ -22,7 +22,6 @@ _BROKEN = 3
 
 def hunt(guard, seeds):
     """Runs in a process of its own, whose `gpufleet` may be the edited copy."""
-    from gpufleet.clouds import cloud_names
     from tests.faults.deliveries import Deliveries
     from tests.faults.history_machine import SyncsAndHistory
     from tests.faults.machine import Syncs
@@ -33,15 +32,12 @@ def hunt(guard, seeds):
 
     machines = (Syncs, Pools, Mishaps, TwoScopes, SyncsAndHistory, Deliveries)
     machine = {each.__name__: each for each in machines}[guard.machine]
-    clouds, tally = [guard.cloud] if guard.cloud else list(cloud_names()), Counter()
-    size = {"runs": 4, "steps": 50}
-    if guard.rules:
-        machine, size = with_only(machine, "sync", *guard.rules), {"runs": 4, "steps": 8}
-    with open_rig(*clouds) as rig:
+    machine, tally = with_only(machine, "sync", *guard.rules), Counter()
+    with open_rig(guard.cloud) as rig:
         gc.freeze()  # or each full collection walks the SDKs
         try:
             for seed in seeds:
-                run(machine, rig, clouds[seed % len(clouds)], **size, seed_number=seed, tally=tally)
+                run(machine, rig, guard.cloud, runs=4, steps=8, seed_number=seed, tally=tally)
         except* AssertionError as broken:
             print(f"{seed} within {tally['steps']:,} steps: {str(broken.exceptions[0]).splitlines()[0]}")
             sys.exit(_BROKEN)
