@@ -139,8 +139,11 @@ def test_a_failed_listing_of_machines_removes_nothing(synced, server, fault):
     assert all(node.stale for node in synced.fleet.nodes(cluster="pool"))
 
 
-def test_a_machine_that_one_listing_misses_is_kept(synced, world, server, pool):
+@pytest.mark.parametrize("state", ["ready", "terminating"])
+def test_a_machine_that_one_listing_misses_is_kept(synced, world, server, pool, state):
     node, looks = pool.nodes[0], []
+    node.state = state
+    synced.events()
 
     def miss_it_once(call):
         if call == server.machines_call:

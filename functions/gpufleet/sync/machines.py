@@ -34,12 +34,15 @@ def read_machines(
     own = [held for held in previous.values() if held.cluster.kind in MACHINE_KINDS]
     machines = {each.instance_id: each for each in listing}
 
+    def is_listed(node: Packed[Node]) -> bool:
+        return node.instance_id in machines or node.instance_id in managed
+
     def is_accounted_for(node: Packed[Node]) -> bool:
-        return node.state == "terminating" or node.instance_id in machines or node.instance_id in managed
+        return node.state == "terminating" or is_listed(node)
 
     list_again = cache(lambda: second_reader().list_machines())
     # Guard: a missing machine is listed again.
-    if not all(is_accounted_for(node) for held in own for node in held.nodes.values()):
+    if not all(is_listed(node) for held in own for node in held.nodes.values()):
         machines |= {each.instance_id: each for each in list_again()}
     dead = {id for id, each in machines.items() if each.dead}
     live = [each for id, each in machines.items() if id not in dead and id not in managed]
