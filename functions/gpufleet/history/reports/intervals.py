@@ -13,8 +13,9 @@ from gpufleet.history.tables import timestamp
 
 HELD = "(state IN ('ready', 'maintenance', 'failed') OR (state = 'provisioning' AND instance_id IS NOT NULL))"
 HOUR = "3600000e0"
-WITHIN_SPANS = """JOIN spans s ON s.scope = m.scope AND s.cluster_id = m.cluster_id AND s.dt = m.dt
+OVERLAPS_SPAN = """s.scope = m.scope AND s.cluster_id = m.cluster_id
     AND (m.t0 = s.anchor OR s.anchor IS NULL AND m.t0 < s.t1 AND (s.t0 < m.t1 OR s.t0 = m.t0))"""
+WITHIN_SPANS = f"JOIN spans s ON s.dt = m.dt AND {OVERLAPS_SPAN}"
 START = "CASE WHEN s.anchor IS NULL THEN greatest(m.t0, s.t0) ELSE s.t0 END"
 END = "CASE WHEN s.anchor IS NULL THEN least(m.t1, s.t1) ELSE s.t1 END"
 """With `START`, the part of a span for which a member counts."""

@@ -5,7 +5,7 @@ A line is expected to be up while it is held or has an open incident, and is dow
 
 from gpufleet.history.reports import intervals
 from gpufleet.history.reports.dialect import listed
-from gpufleet.history.reports.intervals import END, HELD, HOUR, START, WITHIN_SPANS
+from gpufleet.history.reports.intervals import END, HELD, HOUR, OVERLAPS_SPAN, START
 from gpufleet.history.reports.listings import not_keys
 from gpufleet.history.reports.question import FIRST, LAST, NO_TEXT, Question
 
@@ -27,6 +27,7 @@ def sla(q: Question) -> str:
     )
     machines = "array_agg(instance_id) || array_agg(replacement_instance_id)"
     return f"""WITH {intervals.spans(q)},
+    {_long_spans(q)},
     {_stretches(q)},
     shares AS (
         SELECT {grouped}min(t0) AS t0, max(t1) AS t1, bool_or(is_chosen) AS is_chosen,
@@ -35,7 +36,7 @@ def sla(q: Question) -> str:
             SELECT {q.key_columns()}{cited}{listed(f"m.{name}" for name in _OF_AN_INCIDENT)}m.scope, m.line,
                 {START} AS t0, {END} AS t1, m.weight * date_diff('millisecond', {START}, {END}) AS length,
                 s.is_observed, {is_chosen} AS is_chosen
-            FROM stretches m {WITHIN_SPANS}
+            FROM stretches m JOIN long_spans s ON {OVERLAPS_SPAN}
             WHERE {" AND ".join(["coalesce(m.gpu_count, 1) > 0", *tests.values()])}) counted
         GROUP BY {grouped.removesuffix(", ")}),
     totals AS (
@@ -59,6 +60,17 @@ def sla(q: Question) -> str:
     FROM totals ORDER BY {listed(q.keys)}uptime, cluster_name, node_id"""
 
 
+def _long_spans(q: Question) -> str:
+    """`long_spans`: `spans`, joined across midnights. A row for each node and day would be millions."""
+    alike = listed(f'"{name}"' for name in [*q.cluster_traits(), *q.periods, "anchor"]) + "is_observed"
+    in_order = f"OVER (PARTITION BY {alike} ORDER BY t0)"
+    return f"""long_spans AS (
+        SELECT {alike}, min(t0) AS t0, max(t1) AS t1 FROM (
+            SELECT *, sum(is_first) {in_order} AS run
+            FROM (SELECT *, CASE WHEN lag(t1) {in_order} = t0 THEN 0 ELSE 1 END AS is_first FROM spans) marked
+        ) numbered GROUP BY {alike}, run)"""
+
+
 def _stretches(q: Question) -> str:
     """`stretches`: a line's held time and its incidents, and with weight -1, the time that is both.
 
@@ -66,6 +78,8 @@ def _stretches(q: Question) -> str:
     """
     of_a_node = f"{q.traits()}id AS node_id, instance_id, scope, cluster_id, dt, valid_from, valid_to"
     held = f"node_history WHERE {q.days} AND {HELD}"
+    version = "scope, id, change_set"
+    first_day = f"(SELECT min(dt) FROM cluster_history WHERE {q.days})"
     no_incident = listed([NO_TEXT] * 3)
     return f"""lines AS (
         SELECT scope, id AS node_id, first_node_id AS line,
@@ -82,9 +96,12 @@ def _stretches(q: Question) -> str:
             SELECT {q.trait_columns()}{listed(_OF_AN_INCIDENT)}scope, cluster_id, dt, t0, t1, 1 AS weight
             FROM outage_days
             UNION ALL
-            SELECT {q.trait_columns()}node_id, instance_id, {no_incident}scope, cluster_id, dt,
-                valid_from, valid_to, 1
-            FROM (SELECT {of_a_node} FROM {held}) held
+            SELECT {q.traits()}id, instance_id, {no_incident}scope, cluster_id, dt, valid_from, ended_at, 1
+            FROM (
+                SELECT * FROM {held} AND (valid_from = changed_at OR dt = {first_day})
+            ) first_rows JOIN (
+                SELECT {version}, max(valid_to) AS ended_at FROM node_history WHERE {q.days} GROUP BY {version}
+            ) ends USING ({version})
             UNION ALL
             SELECT {q.trait_columns("n.")}n.node_id, n.instance_id, {no_incident}n.scope, n.cluster_id, n.dt,
                 greatest(valid_from, t0), least(valid_to, t1), -1
