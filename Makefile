@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # Without bytecode, every process that a test or benchmark starts would compile its SDKs anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint schemas pins
+.PHONY: install demo test test-clouds test-faults lint schemas pins
 
 install: $(INSTALLED)
 
@@ -19,9 +19,15 @@ $(INSTALLED): requirements/dev.txt requirements/uv.txt pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/gpufleet demo
 
+PYTEST := $(BIN)/pytest -q -n 3 --dist loadfile
+# Each of these has a target of its own, so that `make test` stays quick.
+APART := clouds faults interop apiserver athena deployed
+
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 3 --dist loadfile --ignore tests/deployed --ignore tests/athena --ignore tests/interop \
-		--ignore tests/apiserver
+	$(PYTEST) $(APART:%=--ignore tests/%)
+
+test-clouds test-faults: test-%: $(INSTALLED)
+	$(PYTEST) tests/$*
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

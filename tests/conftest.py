@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,6 +15,9 @@ from tests.support.harness import Harness
 # Package installers that tests start still need the machine's proxy settings.
 OUTER_ENVIRONMENT = dict(os.environ)
 seal_this_process()
+# A shell that starts the tests in the background ignores Ctrl-C, and some of them end a loop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(100_000)  # As the command line does. Each collection would walk every SDK that is loaded.
 
 
 @pytest.fixture(scope="session")

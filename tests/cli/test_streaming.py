@@ -114,5 +114,5 @@ def test_follow_names_a_damaged_scope_once_and_goes_on(gpufleet, harness_for, wo
     steps = [fail_a_node, lambda: head.write_bytes(whole), lambda: signal.raise_signal(signal.SIGINT)]
     monkeypatch.setattr("gpufleet.cli.events.time", SimpleNamespace(sleep=lambda _: steps.pop(0)()))
     ran = gpufleet("events", "--follow", "-o", "csv", "--columns", "event")
-    assert (ran.code, ran.out.split()) == (130, ["event", "node.failed", "cluster.incident"])
+    assert (ran.code, ran.out.split()) == (130, ["event", "node.failed", "cluster.incident"]), ran.err
     assert ran.err.count(f"yandex/{damaged.account} is not being followed") == 1

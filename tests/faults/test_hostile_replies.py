@@ -35,7 +35,8 @@ def test_a_process_exits_while_a_socket_drips_and_other_scopes_commit(harness_fo
     for cloud in ("aws", "yandex"):
         world.add_cluster(cloud, "train", 2)
     harness = harness_for("aws", "yandex", deadline="4s")
-    harness.weather.inject("drip", harness.server.list_call)
+    for call in (harness.server.list_call, harness.server.machines_call):
+        harness.weather.inject("drip", call)
     run = in_a_process(harness, "sync", "-o", "json")
     assert run.returncode == 1 and "out of time" in run.stderr
     assert [row["outcome"] for row in json.loads(run.stdout)] == ["failed", "synced"]

@@ -119,6 +119,7 @@ def test_a_month_of_incidents_equals_the_truth(harness_for, world, backplane, cl
     if cloud == "oci":  # Only their own listing hides cluster networks.
         calls = ["ListClusterNetworks", "ListClusterNetworkInstances"]
     events, outage, poll = harness.events(), 0, 0
+    [target], _ = harness.fleet.engine.targets(harness.fleet.sources)  # `Fleet.sync` would also compact.
     while (poll := poll + 1) < POLLS or any(life.trouble for life in lives) or outage:
         outage = max(0, outage - 1) or (world.random.random() < 0.04 and world.random.randint(1, 6))
         harness.weather.clear()
@@ -128,7 +129,7 @@ def test_a_month_of_incidents_equals_the_truth(harness_for, world, backplane, cl
         for life in lives:
             if poll < POLLS or life.trouble:
                 life.step(seen=not outage)
-        events += harness.sync(minutes=0).events
+        events += harness.fleet.engine.sync(target).events
 
     ended = [i for e in events if e.name == "cluster.incident_resolved" for i in e.data.incidents]
     truth = set().union(*(life.truth for life in lives))
