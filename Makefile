@@ -20,14 +20,18 @@ demo: $(INSTALLED)
 	$(BIN)/gpufleet demo
 
 PYTEST := $(BIN)/pytest -q -n 3 --dist loadfile
+FAULTS := tests/faults tests/store/test_repair.py
 # Each of these has a target of its own, so that `make test` stays quick.
-APART := clouds faults interop apiserver athena deployed
+APART := $(FAULTS) tests/clouds tests/interop tests/apiserver tests/athena tests/deployed
 
 test: $(INSTALLED)
-	$(PYTEST) $(APART:%=--ignore tests/%)
+	$(PYTEST) $(APART:%=--ignore %)
 
-test-clouds test-faults: test-%: $(INSTALLED)
-	$(PYTEST) tests/$*
+test-clouds: $(INSTALLED)
+	$(PYTEST) tests/clouds
+
+test-faults: $(INSTALLED)
+	$(PYTEST) $(FAULTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

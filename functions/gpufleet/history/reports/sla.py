@@ -100,7 +100,8 @@ def _stretches(q: Question) -> str:
             FROM (
                 SELECT * FROM {held} AND (valid_from = changed_at OR dt = {first_day})
             ) first_rows JOIN (
-                SELECT {version}, max(valid_to) AS ended_at FROM node_history WHERE {q.days} GROUP BY {version}
+                SELECT {version}, max(valid_to) AS ended_at FROM node_history WHERE {q.days}
+                GROUP BY {version}
             ) ends USING ({version})
             UNION ALL
             SELECT {q.trait_columns("n.")}n.node_id, n.instance_id, {no_incident}n.scope, n.cluster_id, n.dt,
