@@ -7,15 +7,12 @@ outlives a request that is merged with others or lost in a crash, and a repeat c
 from collections.abc import Iterable
 from datetime import datetime
 
-from gpufleet.errors import StoreError
 from gpufleet.model.change_set import FORMAT, Versioned
 from gpufleet.model.evidence import KEPT_FOR, Evidence
 from gpufleet.model.scope import Scope
-from gpufleet.store.formats import decode
+from gpufleet.store.documents import change_document, read_document
 from gpufleet.store.layout import evidence_key
 from gpufleet.store.objects import Objects
-
-_ATTEMPTS = 8
 
 
 class Inbox(Versioned):
@@ -23,24 +20,17 @@ class Inbox(Versioned):
 
 
 def read_evidence(objects: Objects, scope: Scope) -> tuple[Evidence, ...]:
-    return _read(objects, evidence_key(scope))[0]
+    return read_document(objects, evidence_key(scope), Inbox(format=FORMAT, evidence=())).evidence
 
 
 def add_evidence(objects: Objects, scope: Scope, new: Iterable[Evidence], now: datetime) -> None:
     """Keeps each machine's latest fault and its latest recovery, so that a short fault is still announced."""
-    key, added = evidence_key(scope), list(new)
-    for _ in range(_ATTEMPTS):
-        found, version = _read(objects, key)
-        in_order = sorted((*added, *found), key=lambda each: each.time)
+    added = list(new)
+
+    def with_added(found: Inbox) -> Inbox:
+        in_order = sorted((*added, *found.evidence), key=lambda each: each.time)
         latest = {(each.instance_id, not each.fault): each for each in in_order if now - each.time < KEPT_FOR}
-        inbox = Inbox(format=FORMAT, evidence=tuple(latest.values()))
-        if set(inbox.evidence) == set(found) or objects.swap(key, inbox.model_dump_json().encode(), version):
-            return
-    raise StoreError(f"{objects.address(key)} refused {_ATTEMPTS} writes in a row")
+        is_same = set(latest.values()) == set(found.evidence)
+        return found if is_same else Inbox(format=FORMAT, evidence=tuple(latest.values()))
 
-
-def _read(objects: Objects, key: str) -> tuple[tuple[Evidence, ...], str | None]:
-    stored = objects.get(key)
-    return (
-        (decode(Inbox, stored.body, objects.address(key)).evidence, stored.version) if stored else ((), None)
-    )
+    change_document(objects, evidence_key(scope), Inbox(format=FORMAT, evidence=()), with_added)

@@ -6,13 +6,13 @@ from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 
-from gpufleet.errors import StoreError, UsageError
+from gpufleet.errors import UsageError
 from gpufleet.model.change_set import FORMAT, Versioned
 from gpufleet.model.head import Head, OpenAlert
 from gpufleet.model.kinds import RESERVATION
 from gpufleet.model.names import Patterns, label_as_compared, label_in, names_of
 from gpufleet.model.snapshot import Snapshot
-from gpufleet.store.formats import decode
+from gpufleet.store.documents import change_document, read_document
 from gpufleet.store.layout import SILENCES
 from gpufleet.store.ledger import Ledger
 from gpufleet.store.objects import Objects
@@ -20,7 +20,6 @@ from gpufleet.support.config_table import parse_duration
 from gpufleet_schemas import Cluster, Incident, Reservation
 from gpufleet_schemas.base import Model, Time
 
-_ATTEMPTS = 8
 # One that has ended is not dropped at once, since the clock that says so may be wrong.
 _KEPT_AFTER_ITS_END = timedelta(days=7)
 
@@ -71,24 +70,21 @@ def new_silence(duration: str | timedelta, reason: str, filters: Mapping[str, An
 
 def silences_in_force(objects: Objects, now: datetime) -> list[Silence]:
     """The first to end comes first. A silence's start is not compared, since clocks differ."""
-    return sorted((each for each in _read(objects)[0] if now < each.ends_at), key=lambda each: each.ends_at)
+    return sorted((each for each in _read(objects) if now < each.ends_at), key=lambda each: each.ends_at)
 
 
 def save_silence(objects: Objects, silence: Silence, now: datetime) -> None:
     """Adds it, or replaces the one with its id."""
-    for _ in range(_ATTEMPTS):
-        found, version = _read(objects)
-        kept = (each for each in found if each.id != silence.id and now - each.ends_at < _KEPT_AFTER_ITS_END)
-        body = _Silences(format=FORMAT, silences=(*kept, silence)).model_dump_json().encode()
-        if objects.swap(SILENCES, body, version):
-            return
-    raise StoreError(f"{objects.address(SILENCES)} refused {_ATTEMPTS} writes in a row")
+
+    def with_it(found: _Silences) -> _Silences:
+        kept = (s for s in found.silences if s.id != silence.id and now - s.ends_at < _KEPT_AFTER_ITS_END)
+        return _Silences(format=FORMAT, silences=(*kept, silence))
+
+    change_document(objects, SILENCES, _Silences(format=FORMAT, silences=()), with_it)
 
 
-def _read(objects: Objects) -> tuple[tuple[Silence, ...], str | None]:
-    if stored := objects.get(SILENCES):
-        return decode(_Silences, stored.body, objects.address(SILENCES)).silences, stored.version
-    return (), None
+def _read(objects: Objects) -> tuple[Silence, ...]:
+    return read_document(objects, SILENCES, _Silences(format=FORMAT, silences=())).silences
 
 
 def silenced_in(ledger: Ledger, head: Head, silences: Sequence[Silence]) -> Callable[[OpenAlert], bool]:
