@@ -175,6 +175,20 @@ def test_each_optional_call_may_fail_without_changing_a_record(harness_for, worl
     assert harness.names(minutes=1) == []
 
 
+def test_a_pool_that_is_named_only_after_its_machines_changed_is_not_removed_by_its_cloud(
+    harness_for, world, cloud, server
+):
+    cluster = world.add_cluster(cloud, "k8s", 2, kind=server.machine_kinds[0])
+    harness = harness_for(cloud)
+    for call in (each.name for each in cloud_named(cloud).operations if not each.required):
+        harness.weather.inject("denied", call)
+    harness.events()
+    harness.weather.clear()
+    for node in cluster.nodes:
+        world.fail(node)
+    assert "cloud" not in {event.data.cause for event in harness.events() if event.name == "group.removed"}
+
+
 def test_a_scale_down_that_the_sizes_cannot_show_is_no_incident(synced, world, server, pool):
     synced.weather.inject("denied", server.sizes_call)
     world.resize(pool, 6)

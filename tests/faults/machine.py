@@ -396,14 +396,14 @@ class Syncs(FleetChanges):
         record = event["data"]["record"]
         if name_of(event) == "node.removed":
             node = self.machines[record["instance_id"]]
-            was_plain = (
-                self.auditor.old_records.get(record["cluster_id"], {}).get("kind")
-                in self.server.machine_kinds
-            )
+            records = self.auditor.records | self.auditor.old_records  # The baseline may be of this step.
+            was_plain = records.get(record["cluster_id"], {}).get("kind") in self.server.machine_kinds
             if node.instance_id != record["instance_id"] and (was_plain or node in self.moved):
                 return False  # Its machine has been replaced, and it is in no slot that it had.
             homes = (c for c in self.world.in_scope(self.cloud, *self.place) if node in c.nodes)
             return any(not self._seems_deleted(node, record, home) for home in homes)
+        if name_of(event) == "group.removed" and record["pending"] and event["data"]["cause"] != "cloud":
+            return False  # It stood in under its pool's id, until a call gave the name.
         return (
             name_of(event).endswith(".removed") and record.get("cluster_name", record["name"]) in self.truth()
         )

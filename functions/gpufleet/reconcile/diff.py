@@ -189,7 +189,14 @@ def _regrouped(nodes: Sequence[Difference[Node]], read: Snapshot) -> Iterator[st
 
 def _named_at_last(differences: Differences) -> Iterator[str]:
     """The ids of what differs only because a pool that went by its id has been given its name."""
-    unnamed = {each.latest.id for each in differences.groups if not each.after and each.latest.pending}
+    gone = [each.latest for each in differences.groups if not each.after and each.latest.pending]
+    named = [
+        each.latest for each in differences.groups if gone and not each.before and not each.latest.pending
+    ]
+    # Its nodes cannot show this if it has none just now.
+    clusters = {each.cluster_id for each in gone} & {each.cluster_id for each in named}
+    yield from (group.id for group in (*gone, *named) if group.cluster_id in clusters)
+    unnamed = {group.id for group in gone}
     for each in differences.nodes if unnamed else ():
         if each.before and each.after and each.changes.keys() - {"cluster_name", "dynamic"} == {"group"}:
             old, new = (f"{node.cluster_id}/{node.group}" for node in (each.before, each.after))
