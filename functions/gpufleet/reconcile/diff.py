@@ -127,7 +127,7 @@ def with_causes(
 
     first_answers = found.listed_kinds - set(last.listed_kinds)
     newly_visible = {id for id, held in found.read.items() if held.cluster.kind in first_answers}
-    regrouped = {*_regrouped(differences.nodes, found.read), *_named_at_last(differences)}
+    regrouped = {*_regrouped(differences.nodes, found.read), *_named_at_last(differences, found.read)}
     renamed: dict[str, Cause] = {}
     first_understood = {each.latest.id for each in differences.clusters if _is_first_understood(each)}
 
@@ -187,15 +187,16 @@ def _regrouped(nodes: Sequence[Difference[Node]], read: Snapshot) -> Iterator[st
                     yield after.id
 
 
-def _named_at_last(differences: Differences) -> Iterator[str]:
+def _named_at_last(differences: Differences, read: Snapshot) -> Iterator[str]:
     """The ids of what differs only because a pool that went by its id has been given its name."""
     gone = [each.latest for each in differences.groups if not each.after and each.latest.pending]
-    named = [
-        each.latest for each in differences.groups if gone and not each.before and not each.latest.pending
-    ]
-    # Its nodes cannot show this if it has none just now.
-    clusters = {each.cluster_id for each in gone} & {each.cluster_id for each in named}
-    yield from (group.id for group in (*gone, *named) if group.cluster_id in clusters)
+    # Its nodes cannot show this if it has none just now, or if they have changed in other ways too.
+    for group in (each for each in gone if each.cluster_id in read):
+        if named := {each.id for each in read[group.cluster_id].groups.values() if not each.pending}:
+            yield group.id
+            yield from (
+                each.latest.id for each in differences.groups if not each.before and each.latest.id in named
+            )
     unnamed = {group.id for group in gone}
     for each in differences.nodes if unnamed else ():
         if each.before and each.after and each.changes.keys() - {"cluster_name", "dynamic"} == {"group"}:
